@@ -4,7 +4,8 @@
 
 FASHION and CIFAR are folders with train.npz and test.npz. The job `nnc` needs the codec (see
 nnc.py). Each finished run is kept in OUT, so the benchmark resumes where it stopped, and
-OUT/traffic.svg plots the reference job. Every device does all its steps, whatever the codec.
+OUT/traffic.svg plots the reference job. Every device does all its steps, whatever the codec, and
+the coordinator keeps every version, so that an exact job can average its last ones too.
 """
 
 import json
@@ -23,15 +24,12 @@ from fleet_lab.simulation.fleet import SimulatedFleet
 
 ZOO = Path(__file__).resolve().with_name("zoo.py")
 SHORT = "rounds=30", "training.local_steps=20"
+GRU = f"model={ZOO}:RowGru", "training.optimizer=adam", "training.learning_rate=0.003"
 JOBS = {
     "reference": (),
     "resnet8": (f"model={ZOO}:resnet8", "training.learning_rate=0.1", *SHORT),
-    "gru": (
-        f"model={ZOO}:RowGru",
-        "training.optimizer=adam",
-        "training.learning_rate=0.003",
-        *SHORT,
-    ),
+    "gru": GRU,
+    "gru-short": (*GRU, *SHORT),
     "hundred": ("devices_per_round=10",),
     "small": (f"model={ZOO}:small", *SHORT),
 }
@@ -64,7 +62,8 @@ def simulate(job: str, codec: str, seed: int, data: Path) -> Result:
     compression = "auto" if codec == "auto" else "none"
     settings = f"data.test={data}/test.npz", "evaluate_every=99", f"compression={compression}"
     devices, (up, down) = 100 if job == "hundred" else 10, map(counted, sizes)
-    with tempfile.TemporaryDirectory() as out, up, down:
+    keeping = patch("coordinator.lineage.Lineage.take_snapshot")
+    with tempfile.TemporaryDirectory() as out, up, down, keeping:
         given = MODELS / "fashion_mnist/job.yaml", data / "train.npz", Path(out), devices
         scenario = arrange(*given, "dirichlet:0.5", None, seed, (*settings, *JOBS[job]))
         summary = SimulatedFleet(scenario).finish()

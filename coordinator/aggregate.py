@@ -18,7 +18,6 @@ from fedling.protocol.messages import Update
 MOMENTUM = 0.6
 MAX_STEP_GAIN = 8.0
 TAPERED_SHARE = 0.25
-AVERAGED_SHARE, MAX_AVERAGED, GOOD_TURNOUT = 0.35, 50, 0.8
 
 
 class Factor(Struct, frozen=True, array_like=True):
@@ -41,8 +40,7 @@ class Mix(Struct, frozen=True):
     averaged: int = 0
 
 
-def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, turnout: float = 1) -> Mix:
-    """`turnout` is the share of the devices that has lately taken part in a round."""
+def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, averaged: int = 0) -> Mix:
     auto, samples = job.schedule == "auto", sum(update.samples for update in updates.values())
     mean_steps = sum(update.samples * update.steps for update in updates.values()) / samples
     factors = {}
@@ -53,9 +51,7 @@ def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, turnout: 
     # A late update already pushes along an old direction, so it earns no momentum on top.
     on_time = sum(update.samples for update in updates.values() if update.round == round_number)
     momentum = MOMENTUM * (on_time / samples) if auto else 0.0
-    # Even a small step takes on the class balance of whoever is online, and a mean does not.
-    swayed = auto and round_number == job.rounds and turnout < GOOD_TURNOUT
-    return Mix(factors, momentum, min(int(AVERAGED_SHARE * round_number), MAX_AVERAGED) * swayed)
+    return Mix(factors, momentum, averaged)
 
 
 def _taper(round_number: int, job: Job) -> float:

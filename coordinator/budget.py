@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from coordinator.aggregate import GOOD_TURNOUT
 from coordinator.job import Job
 from fedling.codec.encode import least_bytes, usual_bytes
 from fedling.errors import FedlingError
@@ -15,7 +14,6 @@ DELTA_SHARE = 0.97
 """Of the rest, since a large delta takes several chunks."""
 
 LEAST_WEIGHT_BYTES = 64
-MAX_WIDENING = 3
 
 
 def delta_limit_bytes(job: Job, specs: Sequence[TensorSpec], factor: float = 1) -> int | None:
@@ -29,10 +27,3 @@ def delta_limit_bytes(job: Job, specs: Sequence[TensorSpec], factor: float = 1) 
             "for its buffers and the round's messages"
         )
     return int((job.bytes_per_round / 2 - MESSAGE_BYTES) * DELTA_SHARE)
-
-
-def widening(job: Job, turnout: float, able_devices: int) -> float:
-    """When devices come and go, each round pulls another way, and a model that lags behind them
-    swings. So the default limit grows with the share of the seats that stay empty."""
-    filled = turnout * max(able_devices / job.devices_per_round, 1)
-    return min(filled**-2, MAX_WIDENING) if job.schedule == "auto" and filled < GOOD_TURNOUT else 1

@@ -55,6 +55,7 @@ class Editions:
     def __init__(self, setup: Setup, saved: Saved, effects: Effects) -> None:
         self._setup, self._effects = setup, effects
         self._full = Edition(setup.signed_plan, need_mib(setup.plan))
+        self._full_mib = max(need_mib(setup.plan, precision) for precision in setup.plan.steps)
         self._problems: dict[int, str] = {}
         rows = rows_under(saved, EDITION_PREFIX)
         self._by_room: dict[int, Edition | None] = {
@@ -66,7 +67,7 @@ class Editions:
         fits, it gets the smallest, and declines that itself."""
         if device.room_mib is None:
             return None
-        if self._full.need_mib <= device.room_mib:
+        if self._full_mib <= device.room_mib:
             return self._full
         room_mib = rounded_room_mib(device.room_mib)
         if room_mib not in self._by_room:

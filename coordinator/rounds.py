@@ -1,24 +1,21 @@
 """Opens rounds, hands out their tasks, and closes them on a quorum and a deadline."""
 
-import statistics
-from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 
 from coordinator import schedule
 from coordinator.aggregate import mix_of
-from coordinator.budget import delta_limit_bytes, widening
+from coordinator.budget import delta_limit_bytes
 from coordinator.device import Device, Offer
 from coordinator.gathering import Gathering
 from coordinator.global_model import GlobalModel
 from coordinator.history import History
 from coordinator.job import Job
 from coordinator.records import Contribution
+from coordinator.turnout import Turnout
 from fedling.machine import Effects
 from fedling.packing import digest
 from fedling.protocol.messages import Task
-
-REMEMBERED_TURNOUTS, LEAST_TURNOUTS = 10, 3
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Rounds:
         self._history, self._effects = history, effects
         self._gathering, self._rng = Gathering(effects), Random(job.seed)
         self._round: _Round | None = None
-        self._turnouts: deque[float] = deque(maxlen=REMEMBERED_TURNOUTS)
+        self._turnout = Turnout(job)
         self._limit_bytes = delta_limit_bytes(job, model.lineage.specs)
         self.recount()
 
@@ -167,12 +164,11 @@ class Rounds:
             contributions[name] = Contribution(update.steps, late, update.loss, device.take_cost())
             device.record.updates_applied += 1
             device.save()
-        self._turnouts.append(len(updates) / max(self._able, 1))
-        job, specs, turnout = self._job, self._model.lineage.specs, statistics.mean(self._turnouts)
-        # Just after a start, one thin round is no reason to average.
-        mix = mix_of(updates, number, job, turnout if len(self._turnouts) >= LEAST_TURNOUTS else 1)
-        factor = widening(job, turnout, self._able)
-        self._limit_bytes = delta_limit_bytes(job, specs, factor)
-        self._model.advance(mix, delta_limit_bytes(job, specs, max(mix.averaged // 2, factor)))
+        job, specs, turnout = self._job, self._model.lineage.specs, self._turnout
+        turnout.note(len(updates), self._able)
+        averaged = turnout.averaged(number) if number == job.rounds else 0
+        self._limit_bytes = delta_limit_bytes(job, specs, turnout.widening)
+        published_bytes = delta_limit_bytes(job, specs, max(averaged // 2, turnout.widening))
+        self._model.advance(mix_of(updates, number, job, averaged), published_bytes)
         self._history.log_round(number, contributions, now_s)
         self._round = None

@@ -3,7 +3,6 @@
 torch is imported only to compile, so a restart with an unchanged model never loads it.
 """
 
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -114,24 +113,34 @@ class Workshop:
         except SampleError as error:
             if sample.dtype == "float32":
                 raise
-            # If neither works, a model with an embedding most likely wanted the indices.
-            with suppress(*[SampleError] * model.has_embedding):
-                return self._compile(model, Sample(sample.shape, "float32"))
-            raise error
+            as_indices = error
+        try:
+            return self._compile(model, Sample(sample.shape, "float32"))
+        except SampleError as as_readings:
+            # A model with an embedding most likely wanted the indices.
+            raise as_indices if model.has_embedding else as_readings from None
 
     def _economize(self, setup: Setup, room_mib: int) -> Economized:
-        from fedling.compiler.economies import Economies
-
+        """The device gets only the variants that it has room to try."""
         try:
-            if self._economies is None:
-                if self.source_of(setup.files) != setup.source:
-                    raise CompileError("the model's files have changed; restart `fedling serve`")
-                model = self.load_model()
-                self._economies = Economies(model.module, setup.plan, model.loss)
-            plan = self._economies.within(room_mib)
+            plan = setup.plan
+            if need_mib(plan) > room_mib:
+                plan = self._economies_of(setup).within(room_mib)
+            most_mib = max(room_mib, need_mib(plan))
+            plan = plan.narrowed([p for p in plan.steps if need_mib(plan, p) <= most_mib])
             return Economized(room_mib, Edition(self._signed(plan), need_mib(plan)))
         except FedlingError as error:
             return Economized(room_mib, None, f"no plan for its {room_mib} MiB: {error}")
+
+    def _economies_of(self, setup: Setup) -> "Economies":
+        from fedling.compiler.economies import Economies
+
+        if self._economies is None:
+            if self.source_of(setup.files) != setup.source:
+                raise CompileError("the model's files have changed; restart `fedling serve`")
+            model = self.load_model()
+            self._economies = Economies(model.module, setup.plan, model.loss)
+        return self._economies
 
     def _signed(self, plan: Plan) -> bytes:
         signed = sign_plan(replace(plan, evaluation=b""), self._signing_key)

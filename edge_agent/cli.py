@@ -1,5 +1,6 @@
 """`fedling-agent`. Each command imports what it needs, so that `--help` stays quick."""
 
+import math
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
     from edge_agent.pace import Pace
 
 CAP_MB = click.FloatRange(0.25, 1e9)
+
+
+def _cap_bytes(_context: click.Context, _option: click.Parameter, mb: float | None) -> int | None:
+    if mb is not None and math.isnan(mb):
+        raise click.BadParameter("give a number of megabytes")
+    return round(1e6 * mb) if mb else None
 
 
 def _home(_context: click.Context, _option: click.Parameter, folder: Path | None) -> "Home":
@@ -57,8 +64,20 @@ def main() -> None:
     help="This device's own copy of the job's model, to train in torch, on a GPU if there is one.",
 )
 @click.option("--torch-loss", metavar="FILE:FUNCTION", help="Its copy of the job's own loss.")
-@click.option("--daily-mb", type=CAP_MB, help="The most traffic in any 24 hours.")
-@click.option("--monthly-mb", type=CAP_MB, help="The most traffic in any 31 days.")
+@click.option(
+    "--daily-mb",
+    "daily",
+    type=CAP_MB,
+    callback=_cap_bytes,
+    help="The most traffic in any 24 hours.",
+)
+@click.option(
+    "--monthly-mb",
+    "monthly",
+    type=CAP_MB,
+    callback=_cap_bytes,
+    help="The most traffic in any 31 days.",
+)
 @state_option
 def join(
     bundle: BinaryIO,
@@ -68,8 +87,8 @@ def join(
     threads: int | None,
     torch_model: str | None,
     torch_loss: str | None,
-    daily_mb: float | None,
-    monthly_mb: float | None,
+    daily: int | None,
+    monthly: int | None,
     home: "Home",
 ) -> None:
     """Make this device a member of the fleet that wrote BUNDLE."""
@@ -81,7 +100,7 @@ def join(
 
     chosen = load_board(board) if board else None
     model, loss = (str(Path(f).absolute()) if f else None for f in (torch_model, torch_loss))
-    caps = {p: round(1e6 * mb) for p, mb in (("daily", daily_mb), ("monthly", monthly_mb)) if mb}
+    caps = {period: cap for period, cap in (("daily", daily), ("monthly", monthly)) if cap}
     options = chosen, memory_mib, threads, model, loss, caps
     membership = Membership(read_bundle(bundle), str(data.absolute()), *options)
     check_owners_model(membership)

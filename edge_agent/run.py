@@ -11,7 +11,7 @@ from edge_agent.engine import Engine
 from edge_agent.holdings import DOWNLOAD_PREFIX, ERRAND_KEY, PLAN_KEY
 from edge_agent.home import Home
 from edge_agent.machine import AgentMachine
-from edge_agent.memory import limit_memory, limit_mib, room_gauge
+from edge_agent.memory import limit_memory, limit_mib, modelled_room_mib, room_gauge
 from edge_agent.meter import Meter, Reading
 from edge_agent.owners_model import owners_engine
 from edge_agent.pace import Pace
@@ -48,7 +48,7 @@ def run_agent(home: Home, pace: Pace) -> None:
         closing(Store(home.state, replaceable=True)) as store,
     ):
         link = Link(bundle.broker, topics.down(bundle.name), topics.up, home.cap())
-        _shed_what_cannot_fit(store, home, bundle.fleet_key, room_mib())
+        _shed_what_cannot_fit(store, home, bundle.fleet_key, modelled_room_mib(limit))
         meter = Meter(board, read, store.load(), os.urandom)
         profile, stopping = Profile(board.name, pace.emulated), threading.Event()
         workshop = Workshop(Path(membership.data), room_mib, pace, engine, stopping)
@@ -57,7 +57,7 @@ def run_agent(home: Home, pace: Pace) -> None:
 
 
 def _shed_what_cannot_fit(store: Store, home: Home, fleet_key: bytes, room_mib: int) -> None:
-    """State that was saved with more memory would end every start. An unsent update is kept."""
+    """State that was saved under a higher limit would end every start. An unsent update is kept."""
     with suppress(KeyError, FormatError):
         plan = open_plan(read_rows(home.state, PLAN_KEY)[PLAN_KEY], fleet_key)
         if need_mib(plan) > room_mib:

@@ -29,7 +29,7 @@ def check_loss(output: Tensor, task: Task, loss: Loss) -> None:
     """Refuses a loss whose gradient is not the mean of those that it gives each sample alone."""
     output = output.detach().requires_grad_()
     if task == "classification":
-        usual, *marked = [torch.arange(len(output)) % output.shape[1]]
+        usual, marked = torch.arange(len(output)) % output.shape[1], list[Tensor]()
     else:
         # A loss may skip the targets that bear a mark, and then divide by the number left.
         usual, first = torch.rand(output.shape), torch.tensor([0])

@@ -1,21 +1,36 @@
 """Fleets whose devices cannot all hold the same plan."""
 
+import os
+
 import numpy as np
 import pytest
 from support.jobs import MLP, edit, write_model
 
 from coordinator.aggregate import combine, mix_of
+from coordinator.device import Device
+from coordinator.editions import Editions, Setup
 from coordinator.job import Job
+from coordinator.job_file import JobFile
+from coordinator.records import SETUP_KEY, DeviceRecord
+from coordinator.workshop import Workshop
 from edge_agent.engine import Engine
 from fedling.codec.decode import decode
 from fedling.codec.encode import encode
 from fedling.errors import OUT_OF_MEMORY
+from fedling.machine import Effects
+from fedling.packing import unpack
 from fedling.plan.format import TensorSpec
+from fedling.plan.memory import need_mib
 from fedling.plan.runtime import PlanError
-from fedling.protocol.messages import Update, Usage
+from fedling.protocol.messages import Profile, Update, Usage
+from fedling.protocol.signed_plan import open_plan, verifying_key
 
 HEAVY = "nn.Linear(24, 1500), nn.ReLU(), nn.Linear(1500, 1500), nn.ReLU(), nn.Linear(1500, 3)"
 LONG = "nn.Unflatten(1, (1, 24)), nn.Conv1d(1, 300, 3), nn.Tanh(), nn.Flatten(), nn.Linear(6600, 3)"
+CONVOLUTIONS = LONG.replace(
+    "nn.Flatten(), nn.Linear(6600", "nn.Conv1d(300, 50, 9), nn.Flatten(), nn.Linear(700"
+)
+KEY = bytes(32)
 
 
 @pytest.fixture
@@ -51,6 +66,25 @@ def test_a_split_batch_learns_what_a_whole_one_does(start):
     )
     assert (split.devices["d0"].part_size < 300, whole.devices["d0"].part_size) == (True, None)
     assert split.metrics == pytest.approx(whole.metrics, rel=1e-3)
+
+
+def test_a_device_gets_only_the_variants_that_it_has_room_for(job):
+    write_model(job.parent, CONVOLUTIONS)
+    workshop = Workshop(JobFile.read(job, settings=["training.batch_size=200"]), KEY, os.urandom)
+    setup = unpack(workshop.prepare(workshop.test.sample)[SETUP_KEY], Setup)
+    editions, needs = Editions(setup, {}, effects := Effects()), {}
+    for precision in setup.plan.steps:
+        needs[precision] = need_mib(setup.plan, precision)
+
+    def variants(room_mib):
+        device = Device("d", DeviceRecord(Profile("", True, room_mib=room_mib)), effects)
+        editions.for_device(device)
+        for work in effects.take().work:
+            editions.on_economized(workshop.perform(work))
+        return set(open_plan(editions.for_device(device).signed_plan, verifying_key(KEY)).steps)
+
+    assert variants(max(needs.values())) == {"int8", "float32"}
+    assert variants(max(needs.values()) - 1) == {min(needs, key=needs.get)}
 
 
 def test_a_device_that_cannot_fit_declines_before_it_fetches_the_model(start):
