@@ -1,7 +1,5 @@
 """What every reader makes of a file: blocks of rows, a few megabytes at a time."""
 
-import re
-import unicodedata
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
@@ -62,18 +60,6 @@ class Block:
     depth: Array | None = None
     groups: Array | None = None
     tickets: Array | None = None
-
-
-def key_of(name: str) -> str:
-    """Names of classes, groups and columns that people mean as one have one key."""
-    text = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    whole = re.fullmatch(r"\+?(-?)0*([0-9]+)(?:[.,]0*)?", text)
-    return "".join(whole.groups()) if whole else text
-
-
-def natural_order(name: str) -> list[tuple[str, int]]:
-    """Puts s2 before s10."""
-    return [(text, int(n or -1)) for text, n in re.findall(r"(\D*)(\d{0,18})", key_of(name))]
 
 
 def hash_of(content: bytes) -> int:

@@ -1,5 +1,6 @@
 """How a job's data is read, and what the fleet has agreed on about it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -50,6 +51,12 @@ class DataSpec(DataOptions, frozen=True, omit_defaults=True):
         return (self.window or 1) + self.horizon
 
     @property
+    def sides(self) -> tuple[int, int]:
+        """An image's height and width, once `size` is settled."""
+        sides = self.size if isinstance(self.size, tuple) else (self.size,)
+        return sides[0], sides[-1]
+
+    @property
     def ordered(self) -> bool:
         """Whether neighbouring rows belong together."""
         return self.span > 1 or self.time != ()
@@ -57,3 +64,25 @@ class DataSpec(DataOptions, frozen=True, omit_defaults=True):
 
 def listed(given: Columns) -> tuple[Column, ...]:
     return given if isinstance(given, tuple) else (given,)
+
+
+def counted(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{what}: {count:,}" for what, count in sorted(skipped.items()))
+
+
+class Scaling(Struct, frozen=True):
+    """The model sees (value - mean) / std."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Schema(Struct, frozen=True, omit_defaults=True):
+    """All that lies between a file and the model. Its spec leaves no column or size open, and
+    output i is class i. `outputs` is what the model's function was told that it needs."""
+
+    spec: DataSpec = DataSpec()
+    classes: tuple[str, ...] = ()
+    outputs: int | None = None
+    inputs: Scaling | None = None
+    targets: Scaling | None = None
