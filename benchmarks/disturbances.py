@@ -36,7 +36,7 @@ data_argument = click.argument(
 
 def reference(data: Path, out: str, seed: int, fleet: str | None, *settings: str) -> Scenario:
     job = MODELS / "fashion_mnist/job.yaml"
-    settings = (f"data.test={data}/test.npz", "evaluate_every=40", *settings)
+    settings = (f"data.test={data}/test.npz", "data.holdout=0", "evaluate_every=40", *settings)
     return arrange(job, data, Path(out), 10, "dirichlet:0.5", fleet, seed, settings)
 
 

@@ -16,7 +16,6 @@ from reference_job import peak_mib
 
 from edge_agent.memory import limit_mib
 from fedling.board_files import load_board
-from fedling.data.arrays import read_arrays
 from fleet_lab.processes import ProcessFleet
 from fleet_lab.scenario import arrange
 
@@ -27,10 +26,10 @@ DEVICES, SAMPLES, ROUNDS = 4, 8000, 10
 @click.argument("folder", type=click.Path(exists=True, path_type=Path, resolve_path=True))
 @click.option("--set", "settings", multiple=True)
 def main(folder: Path, settings: tuple[str, ...]) -> None:
-    train, limit = read_arrays(folder / "train.npz"), limit_mib(None, load_board("pi-zero-2w"))
-    rows = np.random.default_rng(0).permutation(len(train))[:SAMPLES]
+    train, limit = np.load(folder / "train.npz"), limit_mib(None, load_board("pi-zero-2w"))
+    rows = np.random.default_rng(0).permutation(len(train["y"]))[:SAMPLES]
     with tempfile.TemporaryDirectory() as name:
-        np.savez(data := Path(name) / "train.npz", x=train.x[rows], y=train.y[rows])
+        np.savez(data := Path(name) / "train.npz", x=train["x"][rows], y=train["y"][rows])
         boards = Path(name) / "fleet.yaml"
         boards.write_text(f"devices: [{{count: {DEVICES}, memory_mib: {limit}}}]")
         options = {"fleet": boards, "settings": (f"rounds={ROUNDS}", *settings)}

@@ -17,12 +17,11 @@ from pathlib import Path
 import click
 import numpy as np
 
-from coordinator.evaluation import Evaluator
 from edge_agent.workshop import batches
 from fedling.compiler.compile import compile_module
 from fedling.compiler.loading import load_module
-from fedling.data.arrays import read_arrays
-from fedling.plan.format import Precision, Recipe
+from fedling.plan.format import Precision, Recipe, Sample
+from fedling.plan.predictor import Predictor
 from fedling.plan.trainer import Trainer
 from fedling.shipped import MODELS
 
@@ -34,16 +33,17 @@ JOBS = {
 
 
 def accuracy(job: str, data: Path, epochs: int, seed: int, precision: Precision) -> float:
-    train, test = (read_arrays(data / f"{part}.npz") for part in ("train", "test"))
-    (file, function, peak_rate), steps = JOBS[job], epochs * (len(train) // BATCH_SIZE)
-    recipe = Recipe(train.sample, "classification", BATCH_SIZE, "sgd")
+    train, test = (dict(np.load(data / f"{part}.npz")) for part in ("train", "test"))
+    (file, function, peak_rate), steps = JOBS[job], epochs * (len(train["y"]) // BATCH_SIZE)
+    recipe = Recipe(Sample(train["x"].shape[1:], "float32"), "classification", BATCH_SIZE, "sgd")
     plan, weights = compile_module(load_module(file, function, seed), recipe)
     trainer, rng = Trainer(plan, precision), np.random.default_rng(seed)
     trainer.load(weights)
-    for step, rows in enumerate(islice(batches(len(train), BATCH_SIZE, seed, 0), steps)):
+    for step, rows in enumerate(islice(batches(len(train["y"]), BATCH_SIZE, seed, 0), steps)):
         rate = peak_rate * (1 + math.cos(math.pi * step / steps)) / 2
-        trainer.step(train.inputs(rows, train.sample), train.y[rows], rate, rng)
-    score = Evaluator(plan, test).metrics(weights | trainer.weights())["accuracy"]
+        trainer.step(train["x"][rows] / np.float32(255), train["y"][rows], rate, rng)
+    outputs = Predictor(plan).outputs(weights | trainer.weights(), test["x"] / np.float32(255))
+    score = float((outputs.argmax(1) == test["y"]).mean())
     print(f"seed {seed}, {precision}: {score:.2%}", flush=True)
     return score
 

@@ -19,7 +19,6 @@ from pathlib import Path
 import click
 import numpy as np
 
-from fedling.data.arrays import Dataset, read_arrays
 from fedling.plan.predictor import Predictor
 from fedling.shipped import MODELS
 from fleet_lab.scenario import arrange
@@ -35,27 +34,26 @@ SCORE_GAP_S = 9.0
 Point = dict[str, float]
 
 
-def deal(train: Dataset, case: str, seed: int, folder: Path) -> None:
-    rare = np.isin(train.y, RARE_CLASSES) & (case == "rare")
+def deal(train: dict[str, np.ndarray], case: str, seed: int, folder: Path) -> None:
+    rare = np.isin(train["y"], RARE_CLASSES) & (case == "rare")
     parts: list[list[np.ndarray]] = [[] for _ in range(10)]
     for rows, holders in ((np.flatnonzero(~rare), parts), (np.flatnonzero(rare), parts[8:])):
         if len(rows):
-            pool = Dataset(rows, train.y[rows])
-            shares = split_rows(pool, len(holders), "dirichlet:0.5", seed)
+            shares = split_rows(train["y"][rows], len(holders), "dirichlet:0.5", seed)
             for holder, share in zip(holders, shares, strict=True):
                 holder.append(rows[share])
     for index, rows in enumerate(map(np.concatenate, parts)):
         (device := folder / f"d{index}").mkdir(parents=True)
-        np.savez(device / "data.npz", x=train.x[rows], y=train.y[rows])
+        np.savez(device / "data.npz", x=train["x"][rows], y=train["y"][rows])
 
 
 def curve(
     job: Path, data: Path, case: str, seed: int, schedule: str, enough: Callable[[Point], bool]
 ) -> list[Point]:
-    test, points = read_arrays(data / "test.npz"), [{"time_s": -math.inf, "round": 0}]
-    settings = f"schedule={schedule}", "rounds=endless", "data.test="
+    test, points = dict(np.load(data / "test.npz")), [{"time_s": -math.inf, "round": 0}]
+    settings = f"schedule={schedule}", "rounds=endless", "data.test=", "data.holdout=0"
     with tempfile.TemporaryDirectory() as name:
-        deal(read_arrays(data / "train.npz"), case, seed, sites := Path(name) / "sites")
+        deal(dict(np.load(data / "train.npz")), case, seed, sites := Path(name) / "sites")
         fleet = SimulatedFleet(
             arrange(job, sites, Path(name), None, "folders", "mixed", seed, settings)
         )
@@ -64,14 +62,14 @@ def curve(
                 lambda now: now.rounds and now.time_s >= points[-1]["time_s"] + SCORE_GAP_S
             )
             campaign = fleet.nodes[fleet.coordinator].driver.machine.campaign
-            x = test.inputs(slice(None), campaign.plan.recipe.sample)
+            x = test["x"] / np.float32(255)
             right = (
                 Predictor(campaign.plan).outputs(campaign.model.lineage.weights, x).argmax(1)
-                == test.y
+                == test["y"]
             )
             scores = {
                 "accuracy": right.mean(),
-                "recall": right[np.isin(test.y, RARE_CLASSES)].mean(),
+                "recall": right[np.isin(test["y"], RARE_CLASSES)].mean(),
             }
             points.append({"time_s": now.time_s, "round": now.rounds, **scores})
     return points[1:]

@@ -60,7 +60,8 @@ def simulate(job: str, codec: str, seed: int, data: Path) -> Result:
         return patch(f"{sender}.encode", replacement)
 
     compression = "auto" if codec == "auto" else "none"
-    settings = f"data.test={data}/test.npz", "evaluate_every=99", f"compression={compression}"
+    settings = f"data.test={data}/test.npz", "data.holdout=0", "evaluate_every=99"
+    settings += (f"compression={compression}",)
     devices, (up, down) = 100 if job == "hundred" else 10, map(counted, sizes)
     keeping = patch("coordinator.lineage.Lineage.take_snapshot")
     with tempfile.TemporaryDirectory() as out, up, down, keeping:

@@ -16,6 +16,9 @@ from fedling.plan.format import TensorSpec, Weights
 from fedling.protocol.messages import Update
 
 MOMENTUM = 0.6
+MAX_COASTING = 3.0
+"""In lengths of the round's own step. A steady course reaches half of that."""
+
 MAX_STEP_GAIN = 8.0
 TAPERED_SHARE = 0.25
 
@@ -38,6 +41,7 @@ class Mix(Struct, frozen=True):
     factors: dict[str, Factor]
     momentum: float
     averaged: int = 0
+    taper: float = 1.0
 
 
 def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, averaged: int = 0) -> Mix:
@@ -51,7 +55,7 @@ def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, averaged:
     # A late update already pushes along an old direction, so it earns no momentum on top.
     on_time = sum(update.samples for update in updates.values() if update.round == round_number)
     momentum = MOMENTUM * (on_time / samples) if auto else 0.0
-    return Mix(factors, momentum, averaged)
+    return Mix(factors, momentum, averaged, _taper(round_number, job))
 
 
 def _taper(round_number: int, job: Job) -> float:
@@ -60,6 +64,21 @@ def _taper(round_number: int, job: Job) -> float:
     if job.rounds == "endless":
         return 1.0
     return min((job.rounds - round_number + 1) / (int(job.rounds * TAPERED_SHARE) + 1), 1.0)
+
+
+def braked_momentum(mix: Mix, step: Weights, velocity: Weights) -> float:
+    """Devices that have all but converged send little, and the old velocity would then carry the
+    model far past their optimum."""
+
+    def length(tensors: Weights) -> float:
+        flat = (tensors[name].ravel() for name in velocity)
+        return math.sqrt(sum(np.einsum("i,i->", each, each, dtype=np.float64) for each in flat))
+
+    return (
+        min(mix.momentum, MAX_COASTING * length(step) / mix.taper / (length(velocity) or 1e-30))
+        if velocity
+        else mix.momentum
+    )
 
 
 def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec]) -> Weights:

@@ -6,10 +6,12 @@ from coordinator.global_model import GlobalModel
 from coordinator.history import History
 from coordinator.intake import Intake
 from coordinator.job import Job
+from coordinator.judge import Judge
 from coordinator.records import SETUP_KEY
 from coordinator.rounds import Rounds
 from fedling.machine import Effects, Saved
 from fedling.packing import unpack
+from fedling.plan.format import Plan
 from fedling.protocol.messages import Chunk, Fetch, Order, Receipt, Status, Upload
 
 
@@ -17,31 +19,47 @@ class Campaign:
     def __init__(
         self, job: Job, devices: dict[str, Device], saved: Saved, effects: Effects
     ) -> None:
-        self._setup = setup = unpack(saved[SETUP_KEY], Setup)
-        self.plan = setup.plan
+        setup = unpack(saved[SETUP_KEY], Setup)
+        self._id, self._devices, self._open_classes = setup.job, devices, not job.data.classes
         self.editions = Editions(setup, saved, effects)
         self.model = GlobalModel(setup.plan.tensors, saved, effects)
         self.history = History(job, saved, effects)
-        self.rounds = Rounds(job, devices, self.model, self.history, effects)
+        self._judge = Judge(job, devices, self.model.lineage, self.history, saved, effects)
+        self.rounds = Rounds(
+            job, devices, self.model, self.history, self._judge, self.plan, effects
+        )
         self._intake = Intake(self.model, saved, effects)
+
+    @property
+    def plan(self) -> Plan:
+        return self.editions.setup.plan
 
     @property
     def finished(self) -> bool:
         return self.rounds.ended and not self.history.evaluating
 
-    def has_final_model(self, device: Device) -> bool:
-        return self.rounds.ended and device.model == self.model.lineage.digest
+    def is_served(self, device: Device) -> bool:
+        """Whether it has scored the last version, and holds the threshold that came of that."""
+        told = device.record.profile and device.record.profile.threshold == self.history.threshold
+        return self._has_finished(device) and bool(told) and not self._judge.has_news
 
     def advance(self, now_s: float) -> list[Device]:
         """Returns the devices for which there is news."""
         news = self.rounds.advance(now_s)
         self.history.evaluate_if_due(self.plan, self.model.lineage)
+        if self.rounds.ended and self._judge.review_last_version(now_s) and self.history.threshold:
+            present = [device for device in self._devices.values() if device.present]
+            if all(map(self._has_finished, present)):
+                news += [device for device in present if not self.is_served(device)]
         return news
 
     def on_status(self, device: Device, status: Status, now_s: float) -> None:
-        """A device's bill closes when it has the final model."""
-        ours, record = status.job in (b"", self._setup.job), device.record
-        billed = self.rounds.ended and record.version == self.model.lineage.version
+        """A device's bill closes when it has scored the final model."""
+        ours, record, billed = (
+            status.job in (b"", self._id),
+            device.record,
+            self._has_finished(device),
+        )
         device.plan = status.plan if ours else b""
         edition = self.editions.for_device(device)
         device.has_plan = edition is not None and device.plan == edition.parcel.digest
@@ -50,8 +68,12 @@ class Campaign:
         record.version = self.model.lineage.number_of(device.model)
         if ours and not billed:
             device.book(status.usage)
-            if self.has_final_model(device):
+        if record.profile and self.rounds.ended and record.version == self.model.lineage.version:
+            self._judge.hear(device, record.profile.score)
+            if not billed:
                 device.save()
+        if device.has_plan and self._open_classes and record.profile and record.profile.census:
+            self.editions.admit_classes(record.profile.census.classes)
         self.rounds.review(device, now_s)
 
     def on_fetch(self, fetch: Fetch) -> Chunk:
@@ -82,4 +104,7 @@ class Campaign:
         elif edition and edition.need_mib <= (device.room_mib or 0):
             due = task or ended or lineage.number_of(device.model) is None
             parcel = lineage.route_from(device.model) if due else None
-        return Order(answers, self._setup.job, ended, parcel, task)
+        return Order(answers, self._id, ended, parcel, task, None, self.history.threshold)
+
+    def _has_finished(self, device: Device) -> bool:
+        return self.rounds.ended and self._judge.has_scored(device)

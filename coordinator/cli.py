@@ -55,6 +55,20 @@ def init(folder: Path, template: str) -> None:
 
 @main.command()
 @with_job
+@click.option("--data", type=FILE_OR_FOLDER, help="Data as a device has it.  [default: data.test]")
+def check(job_file: "JobFile", data: Path | None) -> None:
+    """Compile the model, try it on some data, and show what a round takes on each board."""
+    from rich.console import Console
+
+    from coordinator.check import check_job
+
+    console = Console(highlight=False, markup=False)
+    for part in check_job(job_file, data):
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+@main.command()
+@with_job
 @click.argument("name")
 @click.option("--out", type=NEW_FILE, required=True, help="Where to write the bundle.")
 def enroll(job_file: "JobFile", name: str, out: Path) -> None:
@@ -111,15 +125,18 @@ def status(job_file: "JobFile", as_json: bool) -> None:
 @main.command()
 @with_job
 @click.option("--out", type=NEW_FILE, required=True, help="Where to write the model.")
+@click.option("--best", is_flag=True, help="The version that did best on held-out data.")
 @click.option("--int8", is_flag=True, help="Quantize it, and score it beside the float32 model.")
 @click.option(
     "--calibration",
     type=FILE_OR_FOLDER,
     help="Samples that set the ranges for --int8.  [default: some of data.test]",
 )
-def export(job_file: "JobFile", out: Path, int8: bool, calibration: Path | None) -> None:
+def export(
+    job_file: "JobFile", out: Path, best: bool, int8: bool, calibration: Path | None
+) -> None:
     """Write the last model as ONNX."""
-    from coordinator.export import EXPORT_PREFIXES, plan_and_last_model
+    from coordinator.export import EXPORT_PREFIXES, plan_and_model
     from fedling.files import write_file
     from fedling.store import read_rows
 
@@ -127,7 +144,7 @@ def export(job_file: "JobFile", out: Path, int8: bool, calibration: Path | None)
         raise click.UsageError("--calibration goes with --int8")
     if out.exists() and out.suffix.lower() != ".onnx":
         raise click.ClickException(f"{out} exists and is not an .onnx file; choose another --out")
-    plan, model = plan_and_last_model(read_rows(job_file.store, *EXPORT_PREFIXES))
+    plan, model = plan_and_model(read_rows(job_file.store, *EXPORT_PREFIXES), best)
     if int8:
         from coordinator.int8_export import calibrated_model
 

@@ -1,11 +1,15 @@
 """The job's plan, and the editions of it that are compiled for devices with less memory."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec import Struct
 
 from coordinator.device import Device
+from coordinator.records import SETUP_KEY
+from fedling.data.names import joined_classes
 from fedling.machine import Effects, Event, Saved, Work, rows_under
 from fedling.packing import digest, pack, unpack
 from fedling.plan.format import Plan
@@ -18,7 +22,7 @@ EDITION_PREFIX = "edition/"
 class Setup(Struct, frozen=True):
     """`source` stands for the `files` and settings that make the model, and `shaping` for all
     else that goes into its plan. `identity` stands for the model itself, and survives an edit
-    that changes nothing."""
+    that changes nothing. `meaning` stands for the job's."""
 
     job: bytes
     files: list[str]
@@ -27,6 +31,7 @@ class Setup(Struct, frozen=True):
     identity: bytes
     plan: Plan
     signed_plan: bytes
+    meaning: bytes = b""
 
 
 class Edition(Struct, frozen=True, dict=True):
@@ -51,9 +56,22 @@ class Economized(Event):
     problem: str = ""
 
 
+@dataclass(frozen=True)
+class Reissue(Work):
+    """Sign the plan again, with more classes."""
+
+    setup: Setup
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Reissued(Event):
+    setup: Setup
+
+
 class Editions:
     def __init__(self, setup: Setup, saved: Saved, effects: Effects) -> None:
-        self._setup, self._effects = setup, effects
+        self.setup, self._effects, self._reissuing = setup, effects, False
         self._full = Edition(setup.signed_plan, need_mib(setup.plan))
         self._full_mib = max(need_mib(setup.plan, precision) for precision in setup.plan.steps)
         self._problems: dict[int, str] = {}
@@ -70,10 +88,27 @@ class Editions:
         if self._full_mib <= device.room_mib:
             return self._full
         room_mib = rounded_room_mib(device.room_mib)
-        if room_mib not in self._by_room:
+        if room_mib not in self._by_room and not self._reissuing:
             self._by_room[room_mib] = None
-            self._effects.work.append(Economize(self._setup, room_mib))
-        return self._by_room[room_mib]
+            self._effects.work.append(Economize(self.setup, room_mib))
+        return self._by_room.get(room_mib)
+
+    def admit_classes(self, names: Iterable[str]) -> None:
+        """A class that turns up late takes a spare output of the model, if it has one."""
+        plan = self.setup.plan
+        classes = joined_classes(plan.schema.classes, names)[: math.prod(plan.output_shape)]
+        if plan.schema.classes not in ((), classes) and not self._reissuing:
+            self._reissuing = True
+            self._effects.work.append(Reissue(self.setup, classes))
+
+    def on_reissued(self, result: Reissued) -> None:
+        known, self.setup = len(self.setup.plan.schema.classes), result.setup
+        self._full, self._reissuing = Edition(self.setup.signed_plan, self._full.need_mib), False
+        self._effects.save.update({f"{EDITION_PREFIX}{room}": None for room in self._by_room})
+        self._effects.save[SETUP_KEY], self._by_room = pack(self.setup), {}
+        self._effects.notes.append(
+            f"new classes: {', '.join(self.setup.plan.schema.classes[known:])}"
+        )
 
     def on_economized(self, result: Economized) -> None:
         """A failure is not saved, so that a restart tries again."""

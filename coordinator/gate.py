@@ -13,7 +13,7 @@ from fedling.protocol.session import Channel, Handshake, Kind
 MAX_OFFERS = 4
 REMEMBERED_BOOTS = 16
 KNOCK_GAP_S = 0.5
-CLONE_BAN_S = 2.5 * HEARTBEAT_S
+CLONE_BAN_S = SILENCE_S = 2.5 * HEARTBEAT_S
 
 CLONED = "cloned: its bundle is in use on two devices at once: enroll each under a name of its own"
 
@@ -59,8 +59,8 @@ class Gate:
     def in_session(self, name: str) -> bool:
         return self._doors[name].session is not None
 
-    def heard_at_s(self, name: str) -> float:
-        return self._doors[name].heard_at_s
+    def is_silent(self, name: str, now_s: float) -> bool:
+        return now_s > self._doors[name].heard_at_s + SILENCE_S
 
     def alarm(self, name: str, now_s: float) -> str:
         door = self._doors[name]

@@ -7,7 +7,7 @@ and a restart repeats the rounds since.
 import numpy as np
 from msgspec import Struct
 
-from coordinator.aggregate import Mix, combine, keep_variances_positive
+from coordinator.aggregate import Mix, braked_momentum, combine, keep_variances_positive
 from coordinator.lineage import Lineage
 from coordinator.records import numbered
 from fedling.codec.decode import decode, size_limit
@@ -70,9 +70,10 @@ class GlobalModel:
         """What the published model lacks once this round is added. Buffers get no momentum."""
         deltas = ((decode(updates[n].delta, self._specs), f) for n, f in mix.factors.items())
         step, velocity = combine(deltas, self._specs), {}
+        momentum = braked_momentum(mix, step, self._velocity)
         for name in (spec.name for spec in self._specs if spec.role == "weight"):
             if mix.momentum:
-                velocity[name] = step[name] + mix.momentum * self._velocity.get(name, 0)
+                velocity[name] = step[name] + momentum * self._velocity.get(name, 0)
                 step[name] = velocity[name]
             step[name] = step[name] + self._residual.get(name, 0)
         self._velocity = velocity

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from coordinator.job import Job
 from coordinator.lineage import Lineage
 from coordinator.records import (
+    HELD_OUT_PREFIX,
     KEPT_DEVICE_ROUNDS,
     KEPT_ROUNDS,
     METRICS_PREFIX,
@@ -18,8 +19,10 @@ from coordinator.records import (
     numbered,
 )
 from fedling.machine import Effects, Event, Saved, Work
+from fedling.metrics import metrics_of
 from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
+from fedling.protocol.messages import Score
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Evaluate(Work):
 @dataclass(frozen=True)
 class Evaluated(Event):
     version: int
-    metrics: dict[str, float]
+    score: Score
+    skipped: dict[str, int]
 
 
 class History:
@@ -43,10 +47,19 @@ class History:
         self._asked = False
 
     @property
+    def ended(self) -> bool:
+        return self._job.ends_at(self._progress.version, self._progress.stale_rounds)
+
+    @property
+    def threshold(self) -> float | None:
+        return self._progress.threshold
+
+    @property
     def evaluating(self) -> bool:
         """No round closes meanwhile, so after a crash only the newest version can lack metrics."""
         version = self._progress.version
-        return self._job.evaluates(version) and self._progress.evaluated != version
+        due = version % (self._job.evaluate_every or 1) == 0 or self.ended
+        return bool(self._job.data.test) and due and self._progress.evaluated != version
 
     def start_clock(self, now_s: float) -> None:
         """The job's time runs from its first round, and only while a coordinator serves it."""
@@ -59,7 +72,7 @@ class History:
         self._effects.save[numbered(ROUND_PREFIX, number)] = pack(RoundRecord(time_s, devices))
         kept = max(min(KEPT_ROUNDS, KEPT_DEVICE_ROUNDS // len(devices)), 1)
         for old in range(first, number - kept + 1):
-            for prefix in (ROUND_PREFIX, METRICS_PREFIX):
+            for prefix in (ROUND_PREFIX, METRICS_PREFIX, HELD_OUT_PREFIX):
                 self._effects.save[numbered(prefix, old)] = None
         self._update(version=number, time_s=time_s, first_logged=max(first, number - kept + 1))
         if not self.evaluating:
@@ -72,10 +85,36 @@ class History:
 
     def on_evaluated(self, result: Evaluated) -> None:
         self._asked = False
-        self._effects.save[numbered(METRICS_PREFIX, result.version)] = pack(result.metrics)
-        self._update(evaluated=result.version, metrics=result.metrics)
-        figures = ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items())
-        self._effects.notes.append(f"round {result.version}: {figures}")
+        self._update(evaluated=result.version, test=result.score, test_skipped=result.skipped)
+        self._log_test()
+        self._note(f"round {result.version}", self._progress.metrics)
+
+    def on_scored(self, version: int, score: Score, threshold: float | None, best: int) -> None:
+        metrics = metrics_of(self._job.task, score, threshold := threshold or self.threshold)
+        self._effects.save[numbered(HELD_OUT_PREFIX, version)] = pack(metrics)
+        self._update(
+            scored=version,
+            held_out=metrics,
+            held_out_samples=score.samples,
+            threshold=threshold,
+            best=best,
+        )
+        if threshold and self._progress.evaluated == version:
+            self._log_test()
+        if not self.ended:
+            self._note(f"round {version}, held out", metrics)
+
+    def note_stale_rounds(self, count: int) -> None:
+        self._update(stale_rounds=count)
+
+    def _log_test(self) -> None:
+        metrics = metrics_of(self._job.task, self._progress.test, self.threshold)
+        self._effects.save[numbered(METRICS_PREFIX, self._progress.evaluated)] = pack(metrics)
+        self._update(metrics=metrics)
+
+    def _note(self, subject: str, metrics: dict[str, float]) -> None:
+        figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        self._effects.notes.append(f"{subject}: {figures}")
 
     def _update(self, **changes: object) -> None:
         self._progress = replace(self._progress, **changes)

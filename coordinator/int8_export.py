@@ -5,15 +5,25 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from coordinator.evaluation import batches, score
+from coordinator.evaluation import every_sample
 from coordinator.job_file import JobFile
 from fedling.compiler.int8_export import float_share, quantize_model
-from fedling.data.arrays import DataError, Dataset, read_arrays
+from fedling.data.dataset import Samples
+from fedling.data.shelf import stock_of
+from fedling.data.sources import Source
 from fedling.errors import FedlingError
+from fedling.metrics import metrics_of
 from fedling.plan import ports
-from fedling.plan.format import Array, Plan, Recipe, Sample
+from fedling.plan.format import Array, Plan
 from fedling.plan.runtime import Session
+from fedling.protocol.messages import Score
+from fedling.scoring import batches_of, score_of
 
+HEADLINES = {
+    "classification": ("accuracy", ".2%"),
+    "regression": ("rmse", ".4g"),
+    "anomaly": ("error", ".4g"),
+}
 CALIBRATION_SAMPLES = 512
 NOTABLE_FLOAT_SHARE = 0.05
 
@@ -22,26 +32,27 @@ def calibrated_model(
     job_file: JobFile, plan: Plan, exported: bytes, calibration_path: Path | None
 ) -> tuple[bytes, str]:
     """The int8 form of the exported model, and a report that compares the two."""
-    recipe, written = plan.recipe, job_file.job.data.test
-    paths = [path for path in (calibration_path, written and job_file.resolve(written)) if path]
+    paths = [path for path in (calibration_path, job_file.test) if path]
     if not paths:
         raise FedlingError(
             "--int8 needs samples on the gateway: give --calibration PATH, or set data.test"
         )
-    sets = [_read(path, plan) for path in paths]
-    calibration, test = _set_apart(sets[0], sets[-1], recipe.sample)
-    if not np.isfinite(_outputs(exported, calibration, recipe)).all():
+    sets = [every_sample(stock_of(Source(path), plan.schema.spec), plan, path) for path in paths]
+    calibration, test = _set_apart(sets[0], sets[-1], plan)
+    if not _score(exported, plan, sets[0], calibration).samples:
         raise FedlingError(f"cannot calibrate: the model's outputs on {paths[0]} are not finite")
-    quantized = quantize_model(exported, batches(calibration, recipe.sample, recipe.batch_size))
+    quantized = quantize_model(exported, (b.x for b in batches_of(plan, sets[0], calibration)))
 
-    metric, form = ("accuracy", ".2%") if recipe.task == "classification" else ("rmse", ".4g")
+    metric, form = HEADLINES[plan.recipe.task]
     lines = [
         f"Calibrated on {len(calibration):,} samples from {paths[0].name}, "
         f"and scored on {len(test):,} others from {paths[-1].name}.",
         f"{'':8}{metric:>10}{'size':>12}",
     ]
     for name, model in (("float32", exported), ("int8", quantized)):
-        value = score(recipe.task, _outputs(model, test, recipe), test.y).get(metric, np.nan)
+        value = metrics_of(plan.recipe.task, _score(model, plan, sets[-1], test)).get(
+            metric, np.nan
+        )
         lines.append(f"{name:8}{value:>10{form}}{decimal(len(model)):>12}")
     if (share := float_share(quantized)) >= NOTABLE_FLOAT_SHARE:
         lines.append(
@@ -51,31 +62,24 @@ def calibrated_model(
     return quantized, "\n".join(lines)
 
 
-def _read(path: Path, plan: Plan) -> Dataset:
-    data = read_arrays(path)
-    try:
-        return data.fitted(plan)
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from None
-
-
-def _set_apart(pool: Dataset, test: Dataset, sample: Sample) -> tuple[Dataset, Dataset]:
+def _set_apart(pool: Samples, test: Samples, plan: Plan) -> tuple[Array, Array]:
     """A random draw from the pool, and the test samples that equal none of it: at least half."""
     drawn = np.random.default_rng(0).permutation(len(pool))[:CALIBRATION_SAMPLES]
-    marks = _marks(test, sample)
+    marks = _marks(plan, test, np.arange(len(test)))
     while len(drawn):
-        calibration = Dataset(pool.x[drawn], pool.y[drawn])
-        unseen = ~np.isin(marks, _marks(calibration, sample))
+        unseen = ~np.isin(marks, _marks(plan, pool, drawn))
         if unseen.mean() >= 0.5:
-            return calibration, Dataset(test.x[unseen], test.y[unseen])
+            return drawn, np.flatnonzero(unseen)
         drawn = drawn[: len(drawn) // 2]
     raise FedlingError("too few different samples to calibrate on some and score on others")
 
 
-def _marks(data: Dataset, sample: Sample) -> list[int]:
-    return [hash(x.tobytes()) for x in batches(data, sample, 1)]
+def _marks(plan: Plan, samples: Samples, positions: Array) -> list[int]:
+    return [hash(x.tobytes()) for batch in batches_of(plan, samples, positions) for x in batch.x]
 
 
-def _outputs(model: bytes, data: Dataset, recipe: Recipe) -> Array:
-    session, inputs = Session(model), batches(data, recipe.sample, recipe.batch_size)
-    return np.concatenate([session.run({ports.SAMPLES: x})[ports.OUTPUT] for x in inputs])
+def _score(model: bytes, plan: Plan, samples: Samples, positions: Array) -> Score:
+    session = Session(model)
+    return score_of(
+        lambda x: session.run({ports.SAMPLES: x})[ports.OUTPUT], plan, samples, positions
+    )

@@ -6,7 +6,7 @@ from fedling.codec.decode import decode, size_limit
 from fedling.errors import FormatError
 from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import unpack
-from fedling.protocol.messages import Receipt, Update, Upload
+from fedling.protocol.messages import MAX_SCORE_BYTES, Receipt, Update, Upload
 from fedling.protocol.plausibility import check_plausible
 from fedling.protocol.transfer import Assembly
 
@@ -33,7 +33,7 @@ class Intake:
         pieces = self._assemblies.setdefault(device.name, self._assembly(device.name, {}))
         pieces.expect(upload.digest)
         try:
-            if upload.size > (limit := size_limit(self._model.lineage.specs)):
+            if upload.size > (limit := size_limit(self._model.lineage.specs) + MAX_SCORE_BYTES):
                 raise FormatError(f"oversized: {upload.size} bytes, where {limit} is the most")
             if (whole := pieces.add(upload.offset, upload.data, upload.size)) is None:
                 return Receipt(upload.digest, pieces.offset)
@@ -66,4 +66,5 @@ class Intake:
         check_plausible(decode(update.delta, specs), update.loss, specs)
         device.learn_pace(update, now_s)
         record.last_round, record.samples, record.last_error = update.round, update.samples, ""
+        record.score = update.score or record.score
         self._model.accept(device.name, update)

@@ -4,8 +4,12 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
-from fedling.plan.format import FineTuning, Recipe, Sample
+from fedling.data.names import compile_pattern, key_of
+from fedling.data.spec import DataOptions, DataSpec, Task, listed
+from fedling.plan.format import SCORING_FLOPS, FineTuning, Plan, Recipe, Sample
+from fedling.protocol.messages import Name
 from fedling.transport.access import DEFAULT_KEEPALIVE_S, Address, Keepalive
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
@@ -15,11 +19,44 @@ DEFAULT_LISTEN, DEFAULT_PORT = "127.0.0.1", 8883
 FLEET_AUTHORITY = "fleet"
 DEFAULT_LEARNING_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
 ADAMW_DECAY = 0.01
+MAX_SCORING_GAP = 5
 
 
-class Data(Struct, frozen=True):
-    format: Literal["arrays"] = "arrays"
+_FORMAT_KEYS = {
+    "table": (
+        "label",
+        "features",
+        "ignore",
+        "time",
+        "group",
+        "window",
+        "stride",
+        "horizon",
+        "decimal",
+        "dates",
+    ),
+    "images": ("pattern", "size", "colour"),
+    "audio": ("pattern", "seconds", "mels", "max_hz"),
+}
+
+
+class Data(DataOptions, frozen=True):
     test: str | None = None
+    classes: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        own, usual = _FORMAT_KEYS.get(self.format, ()), DataOptions()
+        for kind, key in ((kind, key) for kind, keys in _FORMAT_KEYS.items() for key in keys):
+            if key not in own and getattr(self, key) != getattr(usual, key):
+                raise ValueError(f"`{key}` goes with format: {kind}, and not {self.format}")
+        if self.stride > 1 and not self.window:
+            raise ValueError("`stride` needs a `window`")
+        if isinstance(self.size, tuple) and len(self.size) > 2:
+            raise ValueError("`size` is one number, or [HEIGHT, WIDTH]")
+        if len(set(map(key_of, self.classes))) < len(self.classes):
+            raise ValueError("`classes` names a class twice")
+        if self.pattern:
+            compile_pattern(self.pattern)
 
 
 class Training(Struct, frozen=True):
@@ -112,7 +149,7 @@ def _listed(given: str | tuple[str, ...]) -> tuple[str, ...]:
 class Job(Struct, frozen=True):
     model: str
     rounds: Count | Literal["endless"]
-    task: Literal["classification", "regression"] = "classification"
+    task: Task = "classification"
     data: Data = field(default_factory=Data)
     training: Training = field(default_factory=Training)
     fine_tune: FineTune = field(default_factory=FineTune)
@@ -122,7 +159,9 @@ class Job(Struct, frozen=True):
     devices_per_round: Count = 100
     quorum: Count | None = None
     deadline_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
-    evaluate_every: Count = 1
+    evaluate_every: Count | None = None
+    patience: Count | None = None
+    false_alarms: Annotated[float, Meta(ge=0, le=0.5)] = 0.01
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
     broker: Broker = field(default_factory=Broker)
 
@@ -135,6 +174,48 @@ class Job(Struct, frozen=True):
             raise ValueError("a schedule needs a last round; use learning_rate_decay")
         if self.training.class_weights and self.task != "classification":
             raise ValueError("training.class_weights needs task: classification")
+        self._check_data()
+
+    def _check_data(self) -> None:
+        data, labels = self.data, listed(self.data.label)
+        if not data.holdout and (self.patience or self.task == "anomaly"):
+            raise ValueError("`patience` and an anomaly's threshold need a data.holdout above 0")
+        if data.format == "table" and self.task != "anomaly" and not labels:
+            raise ValueError(
+                "give data.label: the name of the column to learn, or its position from 0"
+            )
+        if data.format in ("images", "audio") and self.task == "regression":
+            raise ValueError(
+                f"{data.format} have classes for labels; regression needs a table or arrays"
+            )
+        if data.pattern and self.task == "classification" and "{label}" not in data.pattern:
+            raise ValueError("data.pattern needs a {label}, as in '{label}_*.wav'")
+        if len(labels) > 1 and self.task != "regression":
+            raise ValueError("several columns in data.label need task: regression")
+        for key, task in (("classes", "classification"), ("normal", "anomaly")):
+            if getattr(data, key) and self.task != task:
+                raise ValueError(f"data.{key} needs task: {task}")
+        if data.horizon and self.task == "anomaly":
+            raise ValueError("data.horizon is for forecasts, and an anomaly is found in its window")
+
+    @property
+    def spec(self) -> DataSpec:
+        options = {name: getattr(self.data, name) for name in DataOptions.__struct_fields__}
+        return DataSpec(**options, task=self.task)
+
+    @property
+    def meaning(self) -> object:
+        """What a model's inputs and outputs stand for. With another, it is another model."""
+        spec = replace(
+            self.spec,
+            holdout=0.1,
+            stride=1,
+            decimal="auto",
+            dates="auto",
+            normal=(),
+            task="classification",
+        )
+        return [spec, self.data.classes] if spec != DataSpec() or self.data.classes else None
 
     def recipe(self, sample: Sample) -> Recipe:
         training, decay = self.training, self.training.weight_decay
@@ -161,9 +242,15 @@ class Job(Struct, frozen=True):
         shapes = {"constant": 1.0, "linear": 1 - part, "cosine": (1 + math.cos(math.pi * part)) / 2}
         return peak * shapes[training.learning_rate_schedule] * training.learning_rate_decay**done
 
-    def ends_at(self, version: int) -> bool:
-        return self.rounds != "endless" and version >= self.rounds
+    def ends_at(self, version: int, stale_rounds: int = 0) -> bool:
+        """`stale_rounds` have passed between the best version and the last that was scored."""
+        return (self.rounds != "endless" and version >= self.rounds) or stale_rounds >= (
+            self.patience or math.inf
+        )
 
-    def evaluates(self, version: int) -> bool:
-        due = version % self.evaluate_every == 0 or self.ends_at(version)
-        return self.data.test is not None and version > 0 and due
+    def scores(self, version: int, plan: Plan) -> bool:
+        """Whether devices score it as they train from it. A costly model is scored less often."""
+        gap = min(
+            math.ceil(plan.scored_samples * plan.forward_flops / SCORING_FLOPS), MAX_SCORING_GAP
+        )
+        return self.data.holdout > 0 and version > 0 and version % (self.evaluate_every or gap) == 0

@@ -36,6 +36,10 @@ class JobFile:
         return self.function(self.job.model, "build")
 
     @property
+    def test(self) -> Path | None:
+        return self.resolve(self.job.data.test) if self.job.data.test else None
+
+    @property
     def store(self) -> Path:
         return self.state / "jobs" / self.path.stem / "job.db"
 

@@ -10,7 +10,7 @@ from fedling.packing import digest, pack, unpack
 from fedling.plan.format import TensorSpec, Weights
 from fedling.protocol.messages import ModelParcel, Parcel, ParcelKind
 
-VERSION_PREFIX, SNAPSHOT_KEY = "version/", "snapshot"
+VERSION_PREFIX, SNAPSHOT_KEY, KEPT_KEY = "version/", "snapshot", "kept"
 
 KEPT_VERSIONS = 1000
 """An update trained from an older version is refused as stale."""
@@ -48,9 +48,9 @@ class Lineage:
         self._snapshot = unpack(saved[SNAPSHOT_KEY], _Snapshot)
         self._parcels: dict[tuple[str, int, int], tuple[Parcel, bytes]] = {}
         self.version = max(self._versions)
-        self.weights: Weights = added(zeros(specs), decode(self._snapshot.payload, specs))
-        for number in range(self._snapshot.version + 1, self.version + 1):
-            self.weights = added(self.weights, self.delta(number))
+        self.weights = self._weights_of(self.version)
+        kept = unpack(saved[KEPT_KEY], _Snapshot) if KEPT_KEY in saved else None
+        self._to_keep = kept.version if kept and not kept.payload else None
 
     @property
     def digest(self) -> bytes:
@@ -64,8 +64,8 @@ class Lineage:
 
     def delta(self, number: int) -> Weights:
         """Empty once it has been dropped."""
-        delta = self._versions[number].delta
-        return decode(delta, self.specs) if delta else {}
+        version = self._versions.get(number)
+        return decode(version.delta, self.specs) if version and version.delta else {}
 
     def publish(self, delta: bytes) -> None:
         self.weights = added(self.weights, decode(delta, self.specs))
@@ -73,8 +73,24 @@ class Lineage:
         self._put(self.version, _Version(model_digest(self.weights), delta))
         self._numbers[self.digest] = self.version
 
+    def keep(self) -> None:
+        """Keeps the newest version in place of the one kept before. Its weights are written only
+        when a snapshot would put them out of reach."""
+        self._to_keep = self.version
+        self._effects.save[KEPT_KEY] = pack(_Snapshot(self.version, b""))
+
+    def kept_weights(self, saved: Saved) -> Weights:
+        kept = unpack(saved[KEPT_KEY], _Snapshot)
+        return self._whole(kept) if kept.payload else self._weights_of(kept.version)
+
     def take_snapshot(self) -> None:
         """Also drops what the snapshot has made useless."""
+        if self._to_keep is not None:
+            payload = encode_exactly(self._weights_of(self._to_keep), self.specs)
+            self._effects.save[KEPT_KEY], self._to_keep = (
+                pack(_Snapshot(self._to_keep, payload)),
+                None,
+            )
         self._snapshot = _Snapshot(self.version, encode_exactly(self.weights, self.specs))
         self._effects.save[SNAPSHOT_KEY] = pack(self._snapshot)
         deltas_bytes = 0
@@ -104,6 +120,15 @@ class Lineage:
         """Empty if it can no longer be made."""
         made = self._make(parcel.kind, parcel.first, parcel.last)
         return made[1] if made and made[0] == parcel else b""
+
+    def _weights_of(self, version: int) -> Weights:
+        weights = self._whole(self._snapshot)
+        for number in range(self._snapshot.version + 1, version + 1):
+            weights = added(weights, self.delta(number))
+        return weights
+
+    def _whole(self, snapshot: _Snapshot) -> Weights:
+        return added(zeros(self.specs), decode(snapshot.payload, self.specs))
 
     def _make(self, kind: ParcelKind, first: int, last: int) -> tuple[Parcel, bytes] | None:
         """Parcels in use stay cached, so that a slow download outlives a new snapshot."""

@@ -6,7 +6,7 @@ from random import Random
 
 from coordinator.campaign import Campaign
 from coordinator.device import Device
-from coordinator.editions import Economized
+from coordinator.editions import Economized, Reissued
 from coordinator.gate import Gate
 from coordinator.history import Evaluated
 from coordinator.job import Job
@@ -50,7 +50,7 @@ class CoordinatorMachine:
         self.devices: dict[str, Device] = {}
         self._nudges = Nudges(Random(entropy(8)), effects)
         self._gate = Gate(entropy, effects)
-        self._preparation = Preparation(job, effects)
+        self._preparation = Preparation(job, self._gate, effects)
         self._pulse = PulseTaker(self.devices, self._gate, effects)
         self._paused_until_s, self._exit_at_s = -math.inf, math.inf
         self.campaign = Campaign(job, self.devices, saved, effects) if SETUP_KEY in saved else None
@@ -91,6 +91,9 @@ class CoordinatorMachine:
         elif isinstance(event, Economized) and self.campaign:
             self.campaign.editions.on_economized(event)
             self._nudges.start([d for d in self.devices.values() if not d.has_plan], now_s)
+        elif isinstance(event, Reissued) and self.campaign:
+            self.campaign.editions.on_reissued(event)
+            self._nudges.start(self.devices.values(), now_s)
         elif isinstance(event, Stopping):
             for device in self.devices.values():
                 device.save()
@@ -145,7 +148,7 @@ class CoordinatorMachine:
     def _order_for(self, device: Device, answers: int) -> Order:
         if self.campaign:
             return self.campaign.order_for(device, answers)
-        return Order(answers, b"", False, None, None)
+        return Order(answers, b"", False, None, None, self._job.spec)
 
     def _advance(self, now_s: float) -> None:
         if self.campaign is None:
@@ -156,7 +159,7 @@ class CoordinatorMachine:
             self._exit_at_s = min(self._exit_at_s, now_s + FAREWELL_S)
             self._effects.wake_by(self._exit_at_s)
             present = [device for device in self.devices.values() if device.present]
-            served = all(map(self.campaign.has_final_model, present))
+            served = all(map(self.campaign.is_served, present))
             self._effects.done = served or now_s >= self._exit_at_s
 
     def _nudge_due(self, now_s: float) -> None:

@@ -8,7 +8,6 @@ from coordinator.gate import Gate
 from coordinator.records import NO_BROKER, PULSE_KEY, Pulse
 from fedling.machine import Effects
 from fedling.packing import pack
-from fedling.protocol.messages import HEARTBEAT_S
 
 PULSE_S = 1.0
 COUNT_SAVE_S = 60.0
@@ -76,10 +75,12 @@ class PulseTaker:
             return alarm
         if device.record.profile is None:
             return "never seen"
-        if not device.present or now_s > self._gate.heard_at_s(device.name) + 2.5 * HEARTBEAT_S:
+        if not device.present or self._gate.is_silent(device.name, now_s):
             return "offline"
         if device.problem:
             return "cannot train"
+        if device.record.profile.sample is None and not device.job:
+            return "reading its data"
         return "overdue" if device.offer and now_s >= device.offer.overdue_at_s else ""
 
     def _why(self, unwell: dict[str, str]) -> str:

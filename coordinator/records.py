@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from fedling.machine import LOG_PREFIX
-from fedling.protocol.messages import Profile, Usage
+from fedling.protocol.messages import Profile, Score, Usage
 
 SETUP_KEY = "setup"
 PROGRESS_KEY = "progress"
@@ -14,6 +14,7 @@ MODELLED_KEY = "modelled"
 DEVICE_PREFIX = "device/"
 ROUND_PREFIX = f"{LOG_PREFIX}round/"
 METRICS_PREFIX = f"{LOG_PREFIX}metrics/"
+HELD_OUT_PREFIX = f"{LOG_PREFIX}held-out/"
 
 NO_BROKER = "no broker"
 
@@ -49,6 +50,7 @@ class DeviceRecord(Struct):
     last_error: str = ""
     speeds: list[float] = []
     overheads_s: list[float] = []
+    score: Score | None = None
 
 
 class Contribution(Struct, frozen=True, array_like=True):
@@ -66,11 +68,22 @@ class RoundRecord(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
+    """The version `evaluated` was the last on the gateway's test set, and `scored` on the devices'
+    held-out data."""
+
     version: int = 0
     evaluated: int = 0
     time_s: float = 0.0
     first_logged: int = 1
     metrics: dict[str, float] = {}
+    test: Score = field(default_factory=Score)
+    test_skipped: dict[str, int] = {}
+    scored: int = 0
+    held_out: dict[str, float] = {}
+    held_out_samples: int = 0
+    threshold: float | None = None
+    best: int = 0
+    stale_rounds: int = 0
 
 
 class Pulse(Struct, frozen=True):

@@ -11,10 +11,12 @@ from coordinator.gathering import Gathering
 from coordinator.global_model import GlobalModel
 from coordinator.history import History
 from coordinator.job import Job
+from coordinator.judge import Judge
 from coordinator.records import Contribution
 from coordinator.turnout import Turnout
 from fedling.machine import Effects
 from fedling.packing import digest
+from fedling.plan.format import Plan
 from fedling.protocol.messages import Task
 
 
@@ -34,10 +36,12 @@ class Rounds:
         devices: dict[str, Device],
         model: GlobalModel,
         history: History,
+        judge: Judge,
+        plan: Plan,
         effects: Effects,
     ) -> None:
         self._job, self._devices, self._model = job, devices, model
-        self._history, self._effects = history, effects
+        self._history, self._judge, self._plan, self._effects = history, judge, plan, effects
         self._gathering, self._rng = Gathering(effects), Random(job.seed)
         self._round: _Round | None = None
         self._turnout = Turnout(job)
@@ -50,7 +54,7 @@ class Rounds:
 
     @property
     def ended(self) -> bool:
-        return self._job.ends_at(self._model.lineage.version)
+        return self._history.ended
 
     @property
     def started(self) -> bool:
@@ -150,7 +154,16 @@ class Rounds:
         seed = int.from_bytes(digest(f"{job.seed} {self.number} {device.name}".encode())[:4], "big")
         model = self._model.lineage.digest
         rate, upload_s = job.learning_rate(self.number), schedule.upload_s(job, current.length_s)
-        task = Task(self.number, model, share.steps, rate, self._limit_bytes, seed, upload_s)
+        task = Task(
+            self.number,
+            model,
+            share.steps,
+            rate,
+            self._limit_bytes,
+            seed,
+            upload_s,
+            job.scores(self.number - 1, self._plan),
+        )
         device.offer = Offer(task, now_s, now_s + schedule.patience_s(job, share.expected_s))
         current.invited.add(device.name)
         return share
@@ -164,6 +177,7 @@ class Rounds:
             contributions[name] = Contribution(update.steps, late, update.loss, device.take_cost())
             device.record.updates_applied += 1
             device.save()
+        self._judge.close_version()
         job, specs, turnout = self._job, self._model.lineage.specs, self._turnout
         turnout.note(len(updates), self._able)
         averaged = turnout.averaged(number) if number == job.rounds else 0

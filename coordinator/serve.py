@@ -5,17 +5,18 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
 from coordinator.access import access_for
+from coordinator.agreement import carried_on
 from coordinator.editions import EDITION_PREFIX, Setup
 from coordinator.fleet import Registry
 from coordinator.history import History
 from coordinator.job_file import JobFile
 from coordinator.machine import CoordinatorMachine, Enrolled
-from coordinator.records import PROGRESS_KEY, SETUP_KEY, Progress
+from coordinator.records import SETUP_KEY
 from coordinator.workshop import Workshop
 from fedling.compiler.errors import SampleError
 from fedling.files import locked
@@ -71,9 +72,9 @@ def open_job(job_file: JobFile, workshop: Workshop) -> Store:
     old = unpack(row, Setup) if row else None
     same_source = old is not None and old.source == workshop.source_of(old.files)
     unchanged = old is not None and same_source and old.shaping == workshop.shaping
-    rows = {SETUP_KEY: pack(old)} if unchanged else _compile(workshop, old)
+    rows = {SETUP_KEY: pack(old)} if unchanged else _compile(job_file, workshop, old)
     new = unpack(rows[SETUP_KEY], Setup) if rows else None
-    if new and workshop.test:
+    if new and job_file.test:
         workshop.evaluator(new.plan)
     # A newer compiler may write another graph for the very same source.
     alike = old and new and same_source and old.plan.tensors == new.plan.tensors
@@ -83,21 +84,23 @@ def open_job(job_file: JobFile, workshop: Workshop) -> Store:
         store.close()
         _set_aside(job_file)
         store = Store(job_file.store)
+        if new and not workshop.test_sample and (new.plan.schema.classes or new.plan.schema.inputs):
+            rows = {}  # The last job's census may be long out of date.
     outdated = [key for key in store.load() if rows and key.startswith(EDITION_PREFIX)]
     store.commit(dict.fromkeys(outdated) | rows)
     return store
 
 
-def _compile(workshop: Workshop, old: Setup | None) -> dict[str, bytes]:
-    """Empty when the shape of a sample must come from the devices."""
-    if workshop.test:
-        return workshop.prepare(workshop.test.sample)
-    try:
-        if old:
-            return workshop.prepare(old.plan.recipe.sample)
-        workshop.load_model()
-    except SampleError:
-        pass
+def _compile(job_file: JobFile, workshop: Workshop, old: Setup | None) -> dict[str, bytes]:
+    """Empty when the devices must first tell of their data."""
+    if workshop.test_sample:
+        return workshop.prepare(workshop.test_sample)
+    workshop.check_model_file()
+    if old and (old.meaning, old.plan.recipe.task) == (workshop.meaning, job_file.job.task):
+        with suppress(SampleError):
+            return workshop.prepare(
+                old.plan.recipe.sample, carried_on(job_file.job, old.plan.schema)
+            )
     return {}
 
 
@@ -109,5 +112,5 @@ def _set_aside(job_file: JobFile) -> None:
 
 
 def _is_finished(job_file: JobFile, saved: Saved) -> bool:
-    version = unpack(saved.get(PROGRESS_KEY, pack({})), Progress).version
-    return job_file.job.ends_at(version) and not History(job_file.job, saved, Effects()).evaluating
+    history = History(job_file.job, saved, Effects())
+    return history.ended and not history.evaluating

@@ -9,21 +9,30 @@ from rich.text import Text
 from coordinator import fleet
 from coordinator.job_file import JobFile
 from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, Summary, summarize
+from fedling.data.spec import counted
 from fedling.files import is_locked
 from fedling.machine import rows_under
 from fedling.protocol.messages import Choice
 from fedling.store import read_rows
+
+SHARES = "accuracy", "precision", "recall", "false_alarms"
 
 
 def read_summary(job_file: JobFile, history: bool) -> Summary:
     rows = read_rows(job_file.store, *STATE_PREFIXES, *HISTORY_PREFIXES * history)
     members = read_rows(fleet.Registry(job_file.state).path, fleet.DEVICE_PREFIX)
     enrolled = rows_under(members, fleet.DEVICE_PREFIX)
-    return summarize(rows, enrolled, is_locked(job_file.serving), job_file.job.rounds)
+    return summarize(rows, enrolled, is_locked(job_file.serving), job_file.job)
 
 
 def to_json(summary: Summary) -> bytes:
     return msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+
+
+def figures_of(metrics: dict[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:{'.1%' if name in SHARES else '.4g'}}" for name, value in metrics.items()
+    )
 
 
 def headline(summary: Summary, rounds: int | str) -> str:
@@ -31,8 +40,8 @@ def headline(summary: Summary, rounds: int | str) -> str:
     if summary.rounds:
         modelled = " (modelled)" if summary.time_source == "modelled" else ""
         parts.append(f"{summary.time_s:.1f} s{modelled}")
-    for name, value in summary.metrics.items():
-        parts.append(f"{name} {value:.1%}" if name == "accuracy" else f"{name} {value:.4g}")
+    if summary.metrics:
+        parts.append("held-out " * (summary.metrics_source != "test") + figures_of(summary.metrics))
     reason = f" ({summary.reason})" if summary.reason else ""
     return f"{summary.state}: {', '.join(parts)}{reason}"
 
@@ -53,8 +62,16 @@ def render(summary: Summary, rounds: int | str) -> Group:
         table.add_row(*(Text(str(cell)) for cell in cells))
         refused = f"{device.updates_refused} refused" if device.updates_refused else ""
         economy = Choice(part_size=device.part_size, frozen_layers=device.frozen_layers).economy
-        if remarks := list(filter(None, (detail, economy, refused, device.last_error))):
+        skipped = f"skipped {counted(device.skipped)}" if device.skipped else ""
+        if remarks := list(filter(None, (detail, economy, refused, skipped, device.last_error))):
             notes.append(f"{name}: {'; '.join(remarks)}")
+    if summary.test_skipped:
+        notes.append(f"data.test: skipped {counted(summary.test_skipped)}")
+    if summary.best_round:
+        held_out = (
+            f"on {summary.held_out_samples:,} held-out samples, {figures_of(summary.held_out)}"
+        )
+        notes.append(f"{held_out}; round {summary.best_round} was best")
     if any(device.emulated for device in summary.devices.values()):
         notes[0] += "; emulated boards' CPU time is modelled"
     return Group(Text(headline(summary, rounds), style="bold"), table, Text("\n".join(notes)))

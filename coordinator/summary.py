@@ -6,8 +6,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from coordinator import records
+from coordinator.job import Job
 from coordinator.records import Cost, DeviceRecord, Progress, Pulse, RoundRecord
+from fedling.data.spec import Task
 from fedling.machine import Saved, rows_under
+from fedling.metrics import metrics_of
 from fedling.packing import pack, unpack
 from fedling.protocol.messages import Choice
 
@@ -17,7 +20,7 @@ STATE_PREFIXES = (
     records.MODELLED_KEY,
     records.DEVICE_PREFIX,
 )
-HISTORY_PREFIXES = (records.ROUND_PREFIX, records.METRICS_PREFIX)
+HISTORY_PREFIXES = (records.ROUND_PREFIX, records.METRICS_PREFIX, records.HELD_OUT_PREFIX)
 
 
 class Spent(Struct, frozen=True):
@@ -53,18 +56,28 @@ class DeviceSummary(Spent, frozen=True):
     part_size: int | None
     frozen_layers: int
     room_mib: int | None
+    skipped: dict[str, int]
+    held_out: dict[str, float]
 
 
 class RoundSummary(Struct, frozen=True):
     round: int
     time_s: float
     metrics: dict[str, float]
+    held_out: dict[str, float]
     devices: dict[str, DeviceRound]
 
 
 class Summary(Struct, frozen=True):
+    """`metrics` are on the gateway's test set, or without one those `held_out`."""
+
     rounds: int
     metrics: dict[str, float]
+    metrics_source: str
+    held_out: dict[str, float]
+    held_out_samples: int
+    best_round: int | None
+    test_skipped: dict[str, int]
     state: str
     reason: str
     time_s: float
@@ -74,15 +87,18 @@ class Summary(Struct, frozen=True):
     history: list[RoundSummary]
 
 
-def summarize(
-    rows: Saved, enrolled: Iterable[str], serving: bool, finished_at: int | str
-) -> Summary:
+def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> Summary:
     progress = unpack(rows.get(records.PROGRESS_KEY, pack({})), Progress)
     pulse = unpack(rows.get(records.PULSE_KEY, pack({})), Pulse)
     state, reason = str(pulse.state), pulse.reason
+    ended = job.ends_at(progress.version, progress.stale_rounds)
     if not serving:
-        finished = isinstance(finished_at, int) and progress.version >= finished_at
-        state, reason = ("finished", "") if finished else ("stopped", "run `fedling serve`")
+        state, reason = ("finished", "") if ended else ("stopped", "run `fedling serve`")
+    if ended and not job.ends_at(progress.version):
+        reason = f"stopped early, after {progress.stale_rounds} rounds without a better version"
+    tested = progress.evaluated > 0 and (
+        bool(job.data.test) or progress.evaluated >= progress.scored
+    )
     saved = {n: unpack(r, DeviceRecord) for n, r in rows_under(rows, records.DEVICE_PREFIX).items()}
     names, devices = set(enrolled), {}
     for name in sorted(names | saved.keys()):
@@ -93,13 +109,20 @@ def summarize(
             seen = "done"
         else:
             seen = pulse.devices.get(name, "online") if serving else "unknown"
-        devices[name] = _device(record, seen if name in names else "revoked")
+        devices[name] = _device(
+            record, seen if name in names else "revoked", job.task, progress.threshold
+        )
     if layers := min((d.frozen_layers for d in devices.values() if d.updates_applied), default=0):
         untrained = f"no device has the memory to train the first {layers} of the layers"
         reason = "; ".join(filter(None, (reason, untrained)))
     return Summary(
         rounds=progress.version,
-        metrics=progress.metrics,
+        metrics=progress.metrics if tested else progress.held_out,
+        metrics_source="test" if tested else "held_out",
+        held_out=progress.held_out,
+        held_out_samples=progress.held_out_samples,
+        best_round=progress.best or None,
+        test_skipped=progress.test_skipped,
         state=state,
         reason=reason,
         time_s=round(progress.time_s, 3),
@@ -116,7 +139,7 @@ def _spent(cost: Cost) -> Spent:
     )
 
 
-def _device(record: DeviceRecord, state: str) -> DeviceSummary:
+def _device(record: DeviceRecord, state: str, task: Task, threshold: float | None) -> DeviceSummary:
     profile = record.profile
     return DeviceSummary(
         **asdict(_spent(record.total)),
@@ -133,14 +156,16 @@ def _device(record: DeviceRecord, state: str) -> DeviceSummary:
         steps_per_s=round(record.speeds[-1], 2) if record.speeds else None,
         **asdict(profile.choice if profile else Choice()),
         room_mib=profile.room_mib if profile else None,
+        skipped=profile.skipped if profile else {},
+        held_out=metrics_of(task, record.score, threshold) if record.score else {},
     )
 
 
 def _history(rows: Saved) -> list[RoundSummary]:
-    scores, history = rows_under(rows, records.METRICS_PREFIX), []
+    kinds, history = [rows_under(rows, prefix) for prefix in HISTORY_PREFIXES[1:]], []
     for key, row in rows_under(rows, records.ROUND_PREFIX).items():
         record = unpack(row, RoundRecord)
-        metrics = unpack(scores.get(key, pack({})), dict[str, float])
+        test, held_out = (unpack(kind.get(key, pack({})), dict[str, float]) for kind in kinds)
         devices = {
             name: DeviceRound(
                 **asdict(_spent(part.cost)),
@@ -150,5 +175,7 @@ def _history(rows: Saved) -> list[RoundSummary]:
             )
             for name, part in record.devices.items()
         }
-        history.append(RoundSummary(int(key), round(record.time_s, 3), metrics, devices))
+        history.append(
+            RoundSummary(int(key), round(record.time_s, 3), test or held_out, held_out, devices)
+        )
     return history

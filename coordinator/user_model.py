@@ -12,6 +12,8 @@ from fedling.compiler.fine_tuning import names_matching, prepare_fine_tuning
 from fedling.compiler.loading import load_loss, load_module
 from fedling.compiler.objective import Loss
 from fedling.compiler.pretrained import load_pretrained
+from fedling.data.spec import Schema
+from fedling.plan.format import Sample
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class UserModel:
         return any(isinstance(layer, nn.Embedding) for layer in self.module.modules())
 
 
-def load_user_model(job_file: JobFile) -> UserModel:
+def load_user_model(job_file: JobFile, sample: Sample, schema: Schema) -> UserModel:
     job, (file, function) = job_file.job, job_file.model
     loss, named, draws = None, [], Draws()
     with files_read(file.parent) as files, draws:
@@ -37,7 +39,7 @@ def load_user_model(job_file: JobFile) -> UserModel:
             loss_file, loss_name = job_file.function(job.training.loss, "loss")
             loss = load_loss(loss_file, loss_name)
             named.append(loss_file)
-        module = load_module(file, function, job.seed)
+        module = load_module(file, function, job.seed, sample.shape, schema.outputs)
     layers = job.fine_tune.layers
     if job.fine_tune.weights:
         named.append(weights := job_file.resolve(job.fine_tune.weights))

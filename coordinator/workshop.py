@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from coordinator.agreement import agreed, candidates, check_outputs
 from coordinator.budget import delta_limit_bytes
-from coordinator.editions import Economize, Economized, Edition, Setup
+from coordinator.editions import Economize, Economized, Edition, Reissue, Reissued, Setup
 from coordinator.evaluation import Evaluator
 from coordinator.history import Evaluate, Evaluated
 from coordinator.job import FineTune
@@ -23,7 +24,11 @@ from fedling.codec.decode import model_digest
 from fedling.codec.encode import encode_exactly
 from fedling.codec.first_model import encode_first_model
 from fedling.compiler.errors import CompileError, SampleError
-from fedling.data.arrays import DataError, Dataset, read_arrays
+from fedling.data.blocks import DataError
+from fedling.data.shelf import stock_of
+from fedling.data.sources import Source
+from fedling.data.spec import DataSpec, Schema
+from fedling.data.stock import Stock
 from fedling.errors import FedlingError
 from fedling.machine import Entropy, Event, Work
 from fedling.packing import digest, pack
@@ -45,64 +50,110 @@ class Workshop:
         self._signing_key, self._entropy = signing_key, entropy
         self._evaluator: Evaluator | None = None
         self._economies: Economies | None = None
+        self._test: tuple[DataSpec, Stock] | None = None
 
     @cached_property
-    def test(self) -> Dataset | None:
-        written = self._job.data.test
-        return read_arrays(self._file.resolve(written)) if written else None
+    def test_sample(self) -> Sample | None:
+        """Numbered arrays need no census, so with a test set the job is compiled at once."""
+        if not (path := self._file.test):
+            return None
+        if not path.exists():
+            raise DataError(f"{path} does not exist")
+        stock = self._test_stock(self._job.spec) if self._job.data.format == "arrays" else None
+        return (
+            stock.sample if stock and (self._job.data.classes or not stock.layout.named) else None
+        )
+
+    @property
+    def meaning(self) -> bytes:
+        return digest(pack(self._job.meaning)) if self._job.meaning else b""
 
     def source_of(self, files: list[str]) -> bytes:
         (file, function), job = self._file.model, self._job
         settings = file.name, function, job.task, job.seed
         tuning = [pack(job.fine_tune)] if job.fine_tune != FineTune() else []
-        return digest(pack(settings), fingerprint(file.parent, files), *tuning)
+        return digest(pack(settings), fingerprint(file.parent, files), *tuning, self.meaning)
 
     @property
     def shaping(self) -> bytes:
-        training, sample = self._job.training, self.test.sample if self.test else None
-        settings = self._job.recipe(sample or _ANY_SAMPLE), training.loss, training.precision
+        job, training = self._job, self._job.training
+        settings = (
+            job.recipe(self.test_sample or _ANY_SAMPLE),
+            training.loss,
+            training.precision,
+            job.spec,
+        )
         return digest(pack([settings, version("fedling"), PLAN_FORMAT]), self._signing_key)
 
     def perform(self, work: Work) -> Event:
         if isinstance(work, Prepare):
             try:
-                return Prepared(self.prepare(work.sample))
+                schema = agreed(self._job, work.sample, work.columns, work.censuses)
+                return Prepared(self.prepare(work.sample, schema))
             except SampleError as error:
                 return Rejected(work.sample, str(error))
         if isinstance(work, Economize):
             return self._economize(work.setup, work.room_mib)
+        if isinstance(work, Reissue):
+            plan = replace(
+                work.setup.plan, schema=replace(work.setup.plan.schema, classes=work.classes)
+            )
+            return Reissued(replace(work.setup, plan=plan, signed_plan=self._signed(plan)))
         assert isinstance(work, Evaluate)
-        return Evaluated(work.version, self.evaluator(work.plan).metrics(work.weights))
+        evaluator = self.evaluator(work.plan)
+        return Evaluated(work.version, evaluator.score(work.weights), evaluator.skipped)
 
     def evaluator(self, plan: Plan) -> Evaluator:
-        assert self.test
-        try:
-            self._evaluator = self._evaluator or Evaluator(plan, self.test)
-        except DataError as error:
-            raise DataError(f"{self._job.data.test}: {error}") from None
+        assert self._file.test
+        if self._evaluator is None or self._evaluator.plan != plan:
+            self._evaluator = Evaluator(plan, self._test_stock(plan.schema.spec), self._file.test)
         return self._evaluator
 
-    def load_model(self) -> "UserModel":
-        from coordinator.user_model import load_user_model
+    def check_model_file(self) -> None:
+        from fedling.compiler.loading import load_function
 
-        return load_user_model(self._file)
+        load_function(*self._file.model)
 
-    def prepare(self, sample: Sample) -> dict[str, bytes]:
+    def prepare(self, sample: Sample, schema: Schema | None = None) -> dict[str, bytes]:
         """The rows with which a job begins."""
-        model = self.load_model()
-        plan, weights = self._compile(model, sample)
+        model, plan, weights = self._fit(sample, schema or agreed(self._job, sample, (), ()))
+        check_outputs(plan)
         delta_limit_bytes(self._job, plan.tensors)
         if (precision := self._job.training.precision) != "auto":
             plan = plan.narrowed([precision])
+        if self._file.test:
+            self.evaluator(plan)
         traits = [plan.tensors, plan.evaluation, plan.recipe.task, plan.recipe.sample]
-        identity = digest(pack(traits), model_digest(weights))
+        identity = digest(pack(traits), model_digest(weights), self.meaning)
         origin = model.files, self.source_of(model.files), self.shaping, identity
-        setup = Setup(self._entropy(JOB_ID_BYTES), *origin, plan, self._signed(plan))
+        setup = Setup(self._entropy(JOB_ID_BYTES), *origin, plan, self._signed(plan), self.meaning)
         if self._job.compression == "none":
             first_model = encode_exactly(weights, plan.tensors)
         else:
             first_model = encode_first_model(weights, plan.tensors, model.random)
         return {SETUP_KEY: pack(setup)} | first_rows(first_model, plan.tensors)
+
+    def _test_stock(self, spec: DataSpec) -> Stock:
+        assert self._file.test
+        if self._test is None or self._test[0] != spec:
+            self._test = spec, stock_of(Source(self._file.test), spec)
+        return self._test[1]
+
+    def _load_model(self, sample: Sample, schema: Schema) -> "UserModel":
+        from coordinator.user_model import load_user_model
+
+        return load_user_model(self._file, sample, schema)
+
+    def _fit(self, sample: Sample, schema: Schema) -> tuple["UserModel", Plan, Weights]:
+        errors = []
+        for tried, settled in candidates(sample, schema):
+            model = self._load_model(tried, settled)
+            try:
+                plan, weights = self._compile(model, tried)
+                return model, replace(plan, schema=settled), weights
+            except SampleError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _compile(self, model: "UserModel", sample: Sample) -> tuple[Plan, Weights]:
         """Whole numbers are indices to a model that takes them, and readings to any other."""
@@ -125,7 +176,8 @@ class Workshop:
         try:
             plan = setup.plan
             if need_mib(plan) > room_mib:
-                plan = self._economies_of(setup).within(room_mib)
+                whole = {"schema": plan.schema, "evaluation": plan.evaluation}
+                plan = replace(self._economies_of(setup).within(room_mib), **whole)
             most_mib = max(room_mib, need_mib(plan))
             plan = plan.narrowed([p for p in plan.steps if need_mib(plan, p) <= most_mib])
             return Economized(room_mib, Edition(self._signed(plan), need_mib(plan)))
@@ -138,11 +190,11 @@ class Workshop:
         if self._economies is None:
             if self.source_of(setup.files) != setup.source:
                 raise CompileError("the model's files have changed; restart `fedling serve`")
-            model = self.load_model()
+            model = self._load_model(setup.plan.recipe.sample, setup.plan.schema)
             self._economies = Economies(model.module, setup.plan, model.loss)
         return self._economies
 
     def _signed(self, plan: Plan) -> bytes:
-        signed = sign_plan(replace(plan, evaluation=b""), self._signing_key)
+        signed = sign_plan(plan, self._signing_key)
         open_plan(signed, verifying_key(self._signing_key))  # As every device will.
         return signed

@@ -77,6 +77,8 @@ class Assignment:
         task, tally = progress.task, progress.tally
         change, self._residual = self._delta(progress, replica), {}
         limit_bytes = _limit_bytes(task, least_bytes(replica.specs), bytes_per_s)
+        if limit_bytes and tally.score and tally.score.samples:
+            limit_bytes = max(limit_bytes - len(pack(tally.score)), limit_bytes // 2)
         delta, self._residual = encode(change, replica.specs, limit_bytes)
         del change
         self._residual_round = task.round
@@ -85,7 +87,15 @@ class Assignment:
         usage = msgspec.structs.replace(usage, bytes_up=usage.bytes_up + len(delta))
         loss, train_ms = tally.loss_sum / tally.steps, round(1000 * tally.train_s)
         update = Update(
-            task.round, task.model, tally.steps, tally.samples, loss, train_ms, usage, delta
+            task.round,
+            task.model,
+            tally.steps,
+            tally.samples,
+            loss,
+            train_ms,
+            usage,
+            delta,
+            tally.score,
         )
         self._effects.save[OUTBOX_KEY] = self._set_outbox(pack(update))
 

@@ -1,7 +1,6 @@
 """`fedling-agent`. Each command imports what it needs, so that `--help` stays quick."""
 
 import math
-import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -47,8 +46,9 @@ def main() -> None:
 @main.command()
 @click.argument("bundle", type=click.File("rb"))
 @click.option(
-    "--data", type=FILE_OR_FOLDER, required=True, help="A .npz file, or a folder of them."
+    "--data", type=FILE_OR_FOLDER, required=True, help="A file or folder of this device's data."
 )
+@click.option("--loader", metavar="FILE:FUNCTION", help="Your own function that reads that data.")
 @click.option("--board", help="A board's name or profile file.  [default: detected]")
 @click.option(
     "--memory-mib",
@@ -82,6 +82,7 @@ def main() -> None:
 def join(
     bundle: BinaryIO,
     data: Path,
+    loader: str | None,
     board: str | None,
     memory_mib: int | None,
     threads: int | None,
@@ -93,23 +94,26 @@ def join(
 ) -> None:
     """Make this device a member of the fleet that wrote BUNDLE."""
     from edge_agent.home import Membership
+    from edge_agent.inventory import describe_data
     from edge_agent.owners_model import check_owners_model
     from fedling.board_files import load_board
-    from fedling.data.arrays import DataError, read_arrays
+    from fedling.config import split_function
+    from fedling.data.blocks import DataError
     from fedling.protocol.bundle import read_bundle
 
     chosen = load_board(board) if board else None
-    model, loss = (str(Path(f).absolute()) if f else None for f in (torch_model, torch_loss))
+    code = torch_model, torch_loss, loader
+    model, loss, loader = (str(Path(f).absolute()) if f else None for f in code)
     caps = {period: cap for period, cap in (("daily", daily), ("monthly", monthly)) if cap}
-    options = chosen, memory_mib, threads, model, loss, caps
+    options = chosen, memory_mib, threads, model, loss, caps, loader
     membership = Membership(read_bundle(bundle), str(data.absolute()), *options)
     check_owners_model(membership)
-    if data.is_file() and not zipfile.is_zipfile(data):
-        raise click.ClickException(f"{data} is not an .npz file")
+    if loader and not Path(file := split_function(loader, "load")[0]).is_file():
+        raise click.ClickException(f"{file} is not a file")
     home.join(membership)
     click.echo(f"Joined as {membership.bundle.name}, on a {membership.profile().name} board.")
     try:
-        click.echo(f"{len(read_arrays(data)):,} samples are ready.")
+        click.echo(f"Found {describe_data(home, None)}.")
     except DataError as error:
         click.echo(f"It cannot train until its data is in order: {error}")
 
@@ -133,6 +137,17 @@ def status(home: "Home") -> None:
 
     for subject, text in describe(home).items():
         click.echo(f"{subject:8} {text}")
+
+
+@main.command()
+@click.argument("path", metavar="INPUT", type=FILE_OR_FOLDER)
+@click.option("--state", type=FOLDER, help="The agent's folder.  [default: as for `run`]")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line, and not CSV.")
+def predict(path: Path, state: Path | None, as_json: bool) -> None:
+    """Run the newest model on a raw file, or on a folder of them."""
+    from edge_agent.predict import print_predictions
+
+    print_predictions(path, state, as_json)
 
 
 @main.command()

@@ -7,15 +7,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from edge_agent.holdings import PLAN_KEY
 from edge_agent.home import Home, Membership
+from edge_agent.inventory import describe_data
 from edge_agent.probe import check_coordinator, reach_broker
 from edge_agent.sensors import check_sensors
-from fedling.data.arrays import read_arrays
 from fedling.errors import FedlingError
 from fedling.protocol.signed_plan import open_plan
 from fedling.store import read_rows
@@ -87,10 +86,8 @@ def _disk(home: Home) -> str:
 def _data(home: Home, membership: Membership) -> str:
     signed = read_rows(home.state, PLAN_KEY).get(PLAN_KEY)
     try:
-        data = read_arrays(Path(membership.data))
-        if signed:
-            data.fitted(open_plan(signed, membership.bundle.fleet_key))
+        return describe_data(
+            home, open_plan(signed, membership.bundle.fleet_key) if signed else None
+        )
     except FedlingError as error:
         raise FedlingError(f"{error}. Fix the files, or join again with another --data") from None
-    fit = ", which fit the job's model" if signed else ""
-    return f"{len(data):,} samples of shape {data.sample.shape}{fit}"

@@ -6,6 +6,7 @@ from random import Random
 from msgspec.structs import replace
 
 from edge_agent.work import Calibration, Survey, Surveyed
+from fedling.data.spec import DataSpec
 from fedling.machine import Effects, Saved
 from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
@@ -28,6 +29,7 @@ class Fitness:
         self.calibration = unpack(row, Calibration) if row else None
         self.rests_until_s = -math.inf
         self.ceiling_mib: int | None = None
+        self._spec: DataSpec | None = None
         self._surveyed, self._failures, self._review_at_s = False, 0, math.inf
 
     def survey_due(self, plan: Plan | None, weights: Weights, now_s: float) -> Survey | None:
@@ -35,10 +37,17 @@ class Fitness:
             self._surveyed, self.ceiling_mib, self._review_at_s = False, None, math.inf
         self._review_at_s = min(self._review_at_s, now_s + SURVEY_GAP_S)
         due = not self._surveyed or (plan and weights and not self.calibration)
-        return Survey(plan, weights, self.calibration, self.ceiling_mib) if due else None
+        return (
+            Survey(plan, weights, self.calibration, self.ceiling_mib, self._spec) if due else None
+        )
 
-    def on_surveyed(self, result: Surveyed) -> None:
-        self._surveyed = True
+    def read_by(self, spec: DataSpec | None) -> None:
+        if spec and spec != self._spec:
+            self.forget()
+        self._spec = spec
+
+    def on_surveyed(self, survey: Survey, result: Surveyed) -> None:
+        self._surveyed = survey.plan is not None or survey.spec == self._spec
         self.profile = replace(self.profile, sample=result.sample, problem="")
         if found := result.calibration:
             if found != self.calibration:
@@ -53,8 +62,8 @@ class Fitness:
                 choice=found.choice,
             )
 
-    def set_room(self, room_mib: int) -> None:
-        self.profile = replace(self.profile, room_mib=room_mib)
+    def tell(self, **facts: object) -> None:
+        self.profile = replace(self.profile, **facts)
 
     def on_out_of_memory(self, plan: Plan, now_s: float) -> None:
         """What seemed to fit did not. First the pool and the cache go, and then the plan."""
@@ -68,7 +77,7 @@ class Fitness:
         # An estimate that seems far off is more likely a passing shortage.
         self.ceiling_mib = max(int(RETREAT * used_mib), room_mib // 4, *lower)
         self._review_at_s = now_s + SURVEY_GAP_S
-        self.set_room(self.ceiling_mib)
+        self.tell(room_mib=self.ceiling_mib)
 
     def succeed(self) -> None:
         self._failures = 0

@@ -14,7 +14,7 @@ from fedling.protocol.messages import Chunk, Fetch, Order, Parcel, Task
 from fedling.protocol.signed_plan import MAX_PLAN_BYTES, open_plan
 from fedling.protocol.transfer import Assembly
 
-JOB_KEY, PLAN_KEY, ERRAND_KEY = "job", "plan", "errand"
+JOB_KEY, PLAN_KEY, ERRAND_KEY, THRESHOLD_KEY = "job", "plan", "errand", "threshold"
 DOWNLOAD_PREFIX = "download/"
 
 
@@ -23,6 +23,10 @@ class Errand(Struct, frozen=True):
 
     parcel: Parcel
     task: Task | None
+
+
+def saved_threshold(saved: Saved) -> float | None:
+    return unpack(saved[THRESHOLD_KEY], float) if THRESHOLD_KEY in saved else None
 
 
 class Holdings:
@@ -37,6 +41,12 @@ class Holdings:
         self.replica = Replica(self.plan.tensors if self.plan else (), saved, effects)
         self._pieces = Assembly(DOWNLOAD_PREFIX, saved, effects)
         self.errand = unpack(saved[ERRAND_KEY], Errand) if ERRAND_KEY in saved else None
+        self.threshold = saved_threshold(saved)
+
+    def set_threshold(self, threshold: float | None) -> None:
+        if threshold != self.threshold:
+            self.threshold = threshold
+            self._effects.save[THRESHOLD_KEY] = pack(threshold) if threshold else None
 
     def change_job(self, job: bytes) -> None:
         self.job = self._effects.save[JOB_KEY] = job

@@ -1,6 +1,7 @@
 """The agent's state folder: who the device is, where its data lies, and how far it has come."""
 
 import os
+import shutil
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Membership(Struct, frozen=True):
     torch_model: str | None = None
     torch_loss: str | None = None
     cap_bytes: dict[str, int] = {}
+    loader: str | None = None
 
     def profile(self) -> Board:
         return self.board or detect_board()
@@ -61,6 +63,10 @@ class Home:
     def identity(self) -> Path:
         return self.folder / "identity.db"
 
+    @property
+    def cache(self) -> Path:
+        return self.folder / "cache"
+
     def cap(self) -> Cap | None:
         limits = self.membership().cap_bytes
         return Cap(limits, self.folder, time.monotonic) if limits else None
@@ -82,6 +88,7 @@ class Home:
             store.commit(dict.fromkeys(store.load()) | rows)
         for name in (name for name in LEDGER_FILES if (self.folder / name).exists()):
             write_file(other.folder / name, (self.folder / name).read_bytes())
+        shutil.rmtree(self.cache, ignore_errors=True)
         self._erase(self.identity)
         self._erase(self.state)
 

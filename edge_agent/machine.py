@@ -15,7 +15,19 @@ from edge_agent.fitness import Fitness
 from edge_agent.holdings import Holdings
 from edge_agent.meter import USAGE_KEY, Meter
 from edge_agent.uplink import Uplink
-from edge_agent.work import Failed, Progress, Survey, Surveyed, Train, Trained
+from edge_agent.work import (
+    Assess,
+    Assessed,
+    Chore,
+    Failed,
+    Postponed,
+    Progress,
+    Result,
+    Survey,
+    Surveyed,
+    Train,
+    Trained,
+)
 from fedling.errors import OUT_OF_MEMORY, FedlingError
 from fedling.machine import (
     Datagram,
@@ -53,7 +65,8 @@ class AgentMachine:
         self.holdings = Holdings(bundle.fleet_key, saved, effects)
         self.assignment = Assignment(saved, effects)
         self.fitness = Fitness(profile, Random(entropy(8)), saved, effects)
-        self._work: Survey | Train | None = None
+        self._work: Chore | None = None
+        self._holds_last_version = False
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
         self._halted_until_s = self._disk_retry_at_s = -math.inf
         self._serial, self._status_due, self._told_while_sending = 1, True, False
@@ -89,7 +102,7 @@ class AgentMachine:
         elif isinstance(event, LinkChanged):
             self.uplink.link_changed(event)
             self._tell()
-        elif isinstance(event, Surveyed | Trained | Failed):
+        elif isinstance(event, Result):
             self._on_result(event, now_s)
         elif isinstance(event, DiskFailed):
             self._halted_until_s = self._disk_retry_at_s = event.retry_at_s
@@ -118,8 +131,12 @@ class AgentMachine:
     def _on_order(self, order: Order) -> None:
         if order.job != self.holdings.job:
             self._change_job(order.job)
+        self.fitness.read_by(order.spec)
+        self.holdings.set_threshold(order.threshold)
+        self._holds_last_version = order.finished and order.parcel is None
         if order.finished:
             self.assignment.abandon()
+            self.fitness.tell(threshold=order.threshold)
         if not self.assignment.round and not self._begin(order.task):
             self.holdings.want(order)
         # A fetch tells the coordinator that its push arrived. Failing that, a status does.
@@ -154,24 +171,37 @@ class AgentMachine:
     def _start_work(self, now_s: float) -> None:
         weights, progress = self.holdings.replica.weights, self.assignment.progress
         plan, calibration = self.holdings.plan, self.fitness.calibration
-        self._work = self.fitness.survey_due(plan, weights, now_s)
+        version, score = self.holdings.replica.version, self.fitness.profile.score
+        if (
+            self._holds_last_version
+            and plan
+            and weights
+            and not (score and score.version == version)
+        ):
+            self._work = Assess(plan, weights, version, self.fitness.ceiling_mib)
+        else:
+            self._work = self.fitness.survey_due(plan, weights, now_s)
         if self._work is None and plan and weights and progress and calibration:
             started = replace(progress, weights=weights | progress.weights)
             self._work = Train(plan, calibration, started, self.fitness.ceiling_mib)
         if self._work:
             self._effects.work.append(self._work)
 
-    def _on_result(self, result: Surveyed | Trained | Failed, now_s: float) -> None:
+    def _on_result(self, result: Result, now_s: float) -> None:
         work, self._work = self._work, None
-        if work is None or (work.plan is not None and work.plan is not self.holdings.plan):
+        if work is None or work.plan is not self.holdings.plan or isinstance(result, Postponed):
             return
+        if isinstance(result, Assessed):
+            self.fitness.tell(score=result.score)
+            return
+        self.fitness.tell(**vars(result.findings))
         if not isinstance(result, Trained):
-            self.fitness.set_room(result.room_mib)
+            self.fitness.tell(room_mib=result.room_mib)
         if isinstance(result, Failed):
             self._fail(result.problem, now_s)
         elif isinstance(result, Surveyed):
-            if now_s >= self.fitness.rests_until_s:
-                self.fitness.on_surveyed(result)
+            if isinstance(work, Survey) and now_s >= self.fitness.rests_until_s:
+                self.fitness.on_surveyed(work, result)
         elif self.assignment.progress and self.assignment.progress.task is result.progress.task:
             self._on_trained(result.progress, now_s)
 

@@ -8,16 +8,9 @@ import numpy as np
 import psutil
 
 from fedling.boards import Board
-from fedling.plan.memory import MIB
+from fedling.plan.memory import MIB, RESERVE_MIB, STARTED_MIB, board_limit_mib
 
-MEMORY_SHARE = 0.8
 M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
-
-STARTED_MIB = 115
-"""What the agent has claimed once its libraries are ready."""
-
-RESERVE_MIB = 52
-"""What it claims later: its threads' stacks, TLS and SQLite."""
 
 STACK_MIB = 8
 
@@ -28,13 +21,7 @@ _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
 def limit_mib(owners_mib: int | None, board: Board | None) -> int:
     """The owner's limit, or else most of the memory of the board: the named one, or this one."""
     total_mib = psutil.virtual_memory().total // MIB
-    return owners_mib or int(
-        MEMORY_SHARE * min(board.memory_mib if board else total_mib, total_mib)
-    )
-
-
-def modelled_room_mib(limit_mib: int) -> int:
-    return limit_mib - STARTED_MIB - RESERVE_MIB
+    return owners_mib or board_limit_mib(min(board.memory_mib if board else total_mib, total_mib))
 
 
 def room_gauge(limit_mib: int) -> Callable[[], int]:

@@ -14,5 +14,5 @@ class Pace:
     def cpu_s(self) -> float:
         return time.process_time()
 
-    def after_step(self, flops: float, started_s: float) -> None:
+    def after_step(self, flops: float, started_s: float, steps: float = 1) -> None:
         pass

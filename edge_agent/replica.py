@@ -1,5 +1,7 @@
 """The device's copy of the published model, saved as the deltas that made it."""
 
+from collections.abc import Iterable
+
 from fedling.codec.decode import added, decode, model_digest, size_limit, zeros
 from fedling.codec.encode import encode_exactly
 from fedling.errors import FormatError
@@ -15,14 +17,16 @@ MAX_SAVED_PARCELS = 200
 class Replica:
     def __init__(self, specs: tuple[TensorSpec, ...], saved: Saved, effects: Effects) -> None:
         self.specs, self._effects = specs, effects
-        self._row_bytes: dict[str, int] = {}
+        rows = rows_under(saved, MODEL_PREFIX)
+        self._row_bytes = {MODEL_PREFIX + key: len(row) for key, row in rows.items()}
         self.weights: Weights = {}
-        self.version, self.digest = 0, b""
-        for key, row in rows_under(saved, MODEL_PREFIX).items():
-            self._row_bytes[MODEL_PREFIX + key] = len(row)
-            if specs:
-                self._advance(unpack(row, ModelParcel))
+        self.version = 0
+        self.replay(rows.values() if specs else ())
         self.digest = model_digest(self.weights) if self.weights else b""
+
+    def replay(self, rows: Iterable[bytes]) -> None:
+        for row in rows:
+            self._advance(unpack(row, ModelParcel))
 
     def install(self, data: bytes) -> None:
         """Ignores a parcel made for another model. A failed one leaves no model at all, so the

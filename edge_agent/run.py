@@ -11,16 +11,19 @@ from edge_agent.engine import Engine
 from edge_agent.holdings import DOWNLOAD_PREFIX, ERRAND_KEY, PLAN_KEY
 from edge_agent.home import Home
 from edge_agent.machine import AgentMachine
-from edge_agent.memory import limit_memory, limit_mib, modelled_room_mib, room_gauge
+from edge_agent.memory import limit_memory, limit_mib, room_gauge
 from edge_agent.meter import Meter, Reading
+from edge_agent.owners_loader import source_of
 from edge_agent.owners_model import owners_engine
 from edge_agent.pace import Pace
+from edge_agent.published import SERVICE_COPY, PublishingDisk
 from edge_agent.replica import MODEL_PREFIX
 from edge_agent.workshop import Workshop
+from fedling.data.shelf import Shelf
 from fedling.errors import FormatError
 from fedling.files import locked
 from fedling.loop import Loop
-from fedling.plan.memory import model_need_mib, need_mib
+from fedling.plan.memory import model_need_mib, modelled_room_mib, need_mib
 from fedling.protocol.messages import Profile
 from fedling.protocol.signed_plan import open_plan
 from fedling.protocol.topics import Topics
@@ -51,9 +54,18 @@ def run_agent(home: Home, pace: Pace) -> None:
         _shed_what_cannot_fit(store, home, bundle.fleet_key, modelled_room_mib(limit))
         meter = Meter(board, read, store.load(), os.urandom)
         profile, stopping = Profile(board.name, pace.emulated), threading.Event()
-        workshop = Workshop(Path(membership.data), room_mib, pace, engine, stopping)
+        workshop = Workshop(
+            Shelf(home.cache, source_of(membership)), room_mib, pace, engine, stopping
+        )
         build = partial(AgentMachine, bundle, profile, meter, os.urandom)
-        Loop(link, workshop.perform, stopping).run(build, store)
+        public = os.environ.get("RUNTIME_DIRECTORY", "")
+        copy = (
+            Path(public, SERVICE_COPY.name)
+            if Path(public).name == SERVICE_COPY.parent.name
+            else None
+        )
+        disk = PublishingDisk(store, home, copy) if copy else store
+        Loop(link, workshop.perform, stopping).run(build, disk)
 
 
 def _shed_what_cannot_fit(store: Store, home: Home, fleet_key: bytes, room_mib: int) -> None:

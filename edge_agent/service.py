@@ -8,6 +8,8 @@ from string import Template
 from edge_agent.home import SERVICE_FOLDER, Home
 from edge_agent.owners_model import owners_files
 from fedling import systemd
+from fedling.config import split_function
+from fedling.data.sources import FILE_NAMES, walk
 from fedling.errors import FedlingError
 from fedling.files import locked
 from fedling.plan.runtime import has_cuda
@@ -22,7 +24,8 @@ def install_service(home: Home, root: Path) -> Path:
     target = Home(root / SERVICE_FOLDER.relative_to("/"))
     membership = home.membership()
     data, code = Path(membership.data), [file for file, _ in owners_files(membership)]
-    for path in (data, *code):
+    loader = [Path(split_function(membership.loader, "load")[0])] if membership.loader else []
+    for path in (data, *code, *loader):
         _check_readable(path)
     moving = home.folder.resolve() != target.folder.resolve()
     if moving:
@@ -31,7 +34,9 @@ def install_service(home: Home, root: Path) -> Path:
             home.move_to(target)
     arguments = ["edge_agent", "run", "--state", str(SERVICE_FOLDER)]
     gpu = _gpu_settings(root) if code or has_cuda() else ""
-    return systemd.install_unit(UNIT, root, arguments, [data, *(f.parent for f in code)], gpu=gpu)
+    return systemd.install_unit(
+        UNIT, root, arguments, [data, *(f.parent for f in code + loader)], gpu=gpu
+    )
 
 
 def _gpu_settings(root: Path) -> str:
@@ -44,7 +49,9 @@ def _gpu_settings(root: Path) -> str:
 
 def _check_readable(data: Path) -> None:
     """Folders above data in a home do not matter: the unit mounts it past them."""
-    inside = [path for path in data.glob("*") if path.suffix.lower() == ".npz"]
+    names = walk(data) if data.is_dir() else ()
+    files = [data / n for n in names if any(kind.search(n) for kind in FILE_NAMES.values())]
+    inside = sorted({*files, *(file.parent for file in files)})
     for path in (data, *inside):
         needed = stat.S_IROTH | (stat.S_IXOTH if path.is_dir() else 0)
         if path.stat().st_mode & needed != needed:

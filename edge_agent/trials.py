@@ -51,9 +51,7 @@ class Trials:
 
     @property
     def _plain(self) -> Choice:
-        held = (self.plan.tensors[position].name for position in self.plan.economy.held)
-        layers = {name.rpartition(".")[0] for name in held}
-        return Choice("cpu", 1, self.plan.economy.part_size, len(layers))
+        return Choice("cpu", 1, self.plan.economy.part_size, self.plan.held_layers)
 
     def _in_torch(self) -> tuple[Precision, Choice] | None:
         """An owner who installed the job's model has asked for torch."""

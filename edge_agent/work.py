@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from fedling.data.spec import DataSpec
 from fedling.machine import Event, Work
 from fedling.plan.format import Plan, Precision, Sample, Weights
-from fedling.protocol.messages import Choice, Task
+from fedling.protocol.messages import Census, Choice, Score, Task
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Tally:
     samples: int = 0
     loss_sum: float = 0.0
     train_s: float = 0.0
+    score: Score | None = None
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,17 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What the last look at the data left out, and what the coordinator must know of it."""
+
+    skipped: dict[str, int] = field(default_factory=dict)
+    census: Census | None = None
+
+
+@dataclass(frozen=True)
 class Survey(Work):
-    """Read the data. With a plan, check the data against it and time its variants if need be.
+    """Read the data, once a plan or a `spec` says how. With a plan, check the data against it
+    and time its variants if need be.
 
     `ceiling_mib` is the most memory to count on, where a plan has proved too large.
     """
@@ -55,13 +66,15 @@ class Survey(Work):
     weights: Weights
     calibration: Calibration | None
     ceiling_mib: int | None = None
+    spec: DataSpec | None = None
 
 
 @dataclass(frozen=True)
 class Surveyed(Event):
-    sample: Sample
+    sample: Sample | None
     calibration: Calibration | None
     room_mib: int
+    findings: Findings = field(default_factory=Findings)
 
 
 @dataclass(frozen=True)
@@ -77,9 +90,34 @@ class Train(Work):
 @dataclass(frozen=True)
 class Trained(Event):
     progress: Progress
+    findings: Findings = field(default_factory=Findings)
+
+
+@dataclass(frozen=True)
+class Assess(Work):
+    """Score a finished job's last version."""
+
+    plan: Plan
+    weights: Weights
+    version: int
+    ceiling_mib: int | None
+
+
+@dataclass(frozen=True)
+class Assessed(Event):
+    score: Score
 
 
 @dataclass(frozen=True)
 class Failed(Event):
     problem: str
     room_mib: int
+    findings: Findings = field(default_factory=Findings)
+
+
+class Postponed(Event):
+    """The data is still being read, so the work is due again."""
+
+
+Chore = Survey | Train | Assess
+Result = Surveyed | Trained | Assessed | Failed | Postponed

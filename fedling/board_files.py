@@ -1,5 +1,6 @@
 """Finds a board's profile: by name, by path, or by what the board says of itself."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedling.boards import Board
@@ -20,11 +21,14 @@ def load_board(name: str, folder: Path = Path()) -> Board:
     return read_config(PROFILES / f"{name}.yaml", Board)
 
 
+def shipped_boards() -> Iterator[Board]:
+    return (read_config(path, Board) for path in sorted(PROFILES.glob("*.yaml")))
+
+
 def detect_board(device_tree: Path = Path("/proc/device-tree")) -> Board:
     files = [device_tree / "model", device_tree / "compatible"]
     identity = b"".join(file.read_bytes() for file in files if file.exists())
-    for path in sorted(PROFILES.glob("*.yaml")):
-        board = read_config(path, Board)
+    for board in shipped_boards():
         if any(mark.encode() in identity for mark in board.device_tree):
             return board
     return load_board(GENERIC)

@@ -9,6 +9,13 @@ Positive = Annotated[float, Meta(gt=0, le=1e6)]
 MIN_LIMIT_MIB = 200
 """The least memory in which an agent runs."""
 
+STEP_OVERHEAD_FLOPS = 5e6
+"""What a step costs besides its arithmetic, so that tiny models also scale with the board."""
+
+
+def modelled_step_s(flops: float, train_gflops: float) -> float:
+    return (flops + STEP_OVERHEAD_FLOPS) / (train_gflops * 1e9)
+
 
 class Board(Struct, frozen=True):
     name: Annotated[str, Meta(max_length=64)]

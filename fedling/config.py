@@ -121,10 +121,12 @@ class _Reader:
             values[key] = self._value(value_node, [fields[key]], f"{path}.{key}")
         return values
 
-    def _scalar(self, node: yaml.Node, kinds: list[inspect.Type], path: str) -> Any:
+    def _scalar(self, node: Any, kinds: list[inspect.Type], path: str) -> Any:
         text, types = node.value, {type(kind) for kind in kinds}
         if node.tag.endswith(":null"):
             return None
+        if node.style and inspect.StrType in types:
+            return text
         if inspect.IntType in types and re.fullmatch(r"[-+]?\d(_?\d){0,17}", text):
             return int(text)
         if inspect.FloatType in types and re.fullmatch(
@@ -139,7 +141,7 @@ class _Reader:
         if choices:
             hint = suggestion(text, choices + ["a whole number"] * (inspect.IntType in types))
             raise self._error(node.start_mark, f"{path[1:]} cannot be '{text}'; {hint}")
-        if types & {inspect.IntType, inspect.FloatType}:
+        if types & {inspect.IntType, inspect.FloatType} and inspect.StrType not in types:
             wanted = "a number such as 0.5" if inspect.FloatType in types else "a whole number"
             raise self._error(node.start_mark, f"{path[1:]} must be {wanted}, not '{text}'")
         return text

@@ -3,9 +3,7 @@
 import time
 
 from edge_agent.pace import Pace
-
-STEP_OVERHEAD_FLOPS = 5e6
-"""What a step costs besides its arithmetic, so that tiny models also scale with the board."""
+from fedling.boards import modelled_step_s
 
 
 class BoardPace(Pace):
@@ -20,13 +18,13 @@ class BoardPace(Pace):
     def step_s(self, flops: float) -> float:
         if self._steps_per_s:
             return 1 / self._steps_per_s
-        return (flops + STEP_OVERHEAD_FLOPS) / (self._train_gflops * 1e9)
+        return modelled_step_s(flops, self._train_gflops)
 
     def cpu_s(self) -> float:
         return time.process_time() + self._waited_s
 
-    def after_step(self, flops: float, started_s: float) -> None:
-        wait_s = max(started_s + self.step_s(flops) - time.monotonic(), 0)
+    def after_step(self, flops: float, started_s: float, steps: float = 1) -> None:
+        wait_s = max(started_s + steps * self.step_s(flops) - time.monotonic(), 0)
         self._waited_s += wait_s
         time.sleep(wait_s)
 
@@ -40,5 +38,5 @@ class ModelledPace(BoardPace):
     def cpu_s(self) -> float:
         return self._waited_s
 
-    def after_step(self, flops: float, started_s: float) -> None:
-        self._waited_s += self.step_s(flops)
+    def after_step(self, flops: float, started_s: float, steps: float = 1) -> None:
+        self._waited_s += steps * self.step_s(flops)

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from coordinator.job_file import JobFile
-from fedling.data.arrays import data_files, read_arrays
+from fedling.data.sources import LAB_MARKER, Source
+from fedling.data.spec import DataSpec
 from fedling.errors import FedlingError
 from fedling.files import is_locked
 from fedling.protocol.topics import check_device_name
+from fleet_lab.dealing import Dealer
 from fleet_lab.fleet_file import DeviceSpec, read_fleet
-from fleet_lab.split import split_rows
 
 DEFAULT_DEVICES = 4
-MARKER = ".fedling-lab"
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,9 @@ def arrange(
     """Checks all its input before it clears an earlier run away."""
     settings = (*settings, *([] if seed is None else [f"seed={seed}"]))
     job_file, folder = JobFile.read(job, settings=settings), out.absolute() / "lab"
-    test = job_file.job.data.test
-    test_files = {file.resolve() for file in data_files(job_file.resolve(test))} if test else set()
-    folders = _device_folders(data, test_files) if split == "folders" else {}
+    spec = job_file.job.spec
+    test_files = _files(job_file.test, spec) if job_file.test else set()
+    folders = _device_folders(data, spec, test_files) if split == "folders" else {}
     specs = _specs(fleet, devices, list(folders))
     if (job_file.job.quorum or 0) > len(specs):
         raise FedlingError(
@@ -63,21 +61,26 @@ def arrange(
         _make_fresh(folder, data, job)
         return Scenario(job_file.path, settings, tuple(specs), folders, folder)
     # A folder may hold the test set beside the training data. No device may get it.
-    whole = read_arrays(data, without=test_files if data.is_dir() else ())
-    dealt = split_rows(whole, len(names), split, job_file.job.seed)
+    source = Source(data, test_files if data.is_dir() else ())
+    hands = Dealer(len(names), split, job_file.job.seed).hands(source, spec)
     _make_fresh(folder, data, job)
-    paths = {name: folder / "devices" / name / "data.npz" for name in names}
-    for path, rows in zip(paths.values(), dealt, strict=True):
-        path.parent.mkdir(parents=True)
-        np.savez(path, x=whole.x[rows], y=whole.y[rows])
+    paths = {}
+    for name, write in zip(names, hands, strict=True):
+        (own := folder / "devices" / name).mkdir(parents=True)
+        paths[name] = write(own)
     return Scenario(job_file.path, settings, tuple(specs), paths, folder)
 
 
-def _device_folders(data: Path, test_files: set[Path]) -> dict[str, Path]:
+def _files(path: Path, spec: DataSpec) -> set[Path]:
+    source = Source(path)
+    return {(source.root / name).resolve() for name in source.names(spec.format)}
+
+
+def _device_folders(data: Path, spec: DataSpec, test_files: set[Path]) -> dict[str, Path]:
     inside = sorted(data.absolute().iterdir()) if data.is_dir() else []
     folders = [path for path in inside if path.is_dir() and not path.name.startswith((".", "__"))]
-    for folder in [f for f in folders if any(file.parent == f.resolve() for file in test_files)]:
-        if {file.resolve() for file in data_files(folder)} - test_files:
+    for folder in [f for f in folders if any(t.is_relative_to(f.resolve()) for t in test_files)]:
+        if _files(folder, spec) - test_files:
             raise FedlingError(f"{folder} holds the job's test set beside a device's data; move it")
         folders.remove(folder)
     if not folders:
@@ -107,10 +110,10 @@ def _specs(fleet: str | Path | None, devices: int | None, folders: list[str]) ->
 def _make_fresh(folder: Path, *inputs: Path) -> None:
     if folder.exists():
         holds_input = any(path.resolve().is_relative_to(folder.resolve()) for path in inputs)
-        if holds_input or not (folder / MARKER).exists():
+        if holds_input or not (folder / LAB_MARKER).exists():
             raise FedlingError(f"{folder} holds files that a run would erase; choose another --out")
         if is_locked(folder / "state" / "serve.lock"):
             raise FedlingError(f"another run is using {folder}; choose another --out")
         shutil.rmtree(folder)
     folder.mkdir(parents=True, mode=0o700)
-    (folder / MARKER).touch()
+    (folder / LAB_MARKER).touch()

@@ -1,32 +1,33 @@
-"""Deals one data set out to devices."""
+"""Chooses which device gets each sample."""
 
 import math
 
 import numpy as np
 
-from fedling.data.arrays import Dataset, labels
 from fedling.errors import FedlingError
 from fedling.plan.format import Array
 
 
-def split_rows(data: Dataset, devices: int, split: str, seed: int) -> list[Array]:
+def split_rows(labels: Array, devices: int, split: str, seed: int) -> list[Array]:
     """Every row goes to exactly one device, and every device gets at least one."""
-    if len(data) < devices:
-        raise FedlingError(f"{len(data)} samples are too few for {devices} devices")
+    if len(labels) < devices:
+        raise FedlingError(f"{len(labels)} samples are too few for {devices} devices")
     rng = np.random.default_rng(seed)
     kind, _, argument = split.partition(":")
     if split == "iid":
-        return np.array_split(rng.permutation(len(data)), devices)
+        return np.array_split(rng.permutation(len(labels)), devices)
     if kind not in ("dirichlet", "classes"):
         raise FedlingError(
             f"unknown split '{split}'; use iid, dirichlet:ALPHA, classes:K or folders"
         )
-    classes, y = np.unique(labels(data.y), return_inverse=True)
+    if labels.size != len(labels) or (labels != np.rint(labels)).any():
+        raise FedlingError(f"the split '{split}' needs class labels; use iid or folders")
+    classes, y = np.unique(labels.ravel(), return_inverse=True)
     if kind == "dirichlet":
         shares = rng.dirichlet([_positive(argument, split)] * devices, len(classes))
     else:
         shares = _class_shares(len(classes), devices, _positive(argument, split), rng)
-    owners = np.empty(len(data), np.int64)
+    owners = np.empty(len(labels), np.int64)
     for label, share in enumerate(shares):
         rows = rng.permutation(np.flatnonzero(y == label))
         ends = np.cumsum(share / share.sum())[:-1] * len(rows)

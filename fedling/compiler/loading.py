@@ -1,6 +1,7 @@
 """Loads a user's model file by path and builds its module."""
 
 import difflib
+import inspect
 import random
 import sys
 import traceback
@@ -17,18 +18,31 @@ import torch
 from torch import nn
 
 from fedling.compiler.errors import CompileError, one_line
+from fedling.compiler.trace import Shape
 
 _serial_numbers = count()
 
 
-def load_module(path: Path, function: str, seed: int) -> nn.Module:
-    """Runs the file, seeds the generators and returns what `function` builds."""
+def load_module(
+    path: Path, function: str, seed: int, shape: Shape | None = None, outputs: int | None = None
+) -> nn.Module:
+    """Runs the file, seeds the generators and returns what `function` builds. It is given a
+    sample's `shape` and the number of `outputs` if it takes them."""
     _seed_all(seed)  # the file may draw weights as it is imported
-    build = _load_function(path, function)
+    build = load_function(path, function)
+    known, taken = {"shape": shape, "outputs": outputs}, inspect.signature(build).parameters
+    arguments = {
+        name: value for name, value in known.items() if name in taken and value is not None
+    }
+    if "outputs" in taken and not outputs and taken["outputs"].default is inspect.Parameter.empty:
+        raise CompileError(
+            f"{_definition(build, path)}: {function}() takes `outputs`, which this job's data does "
+            "not tell; give it a default, or list data.classes"
+        )
     path = path.absolute()
     _seed_all(seed)
     with _importing_from(path.parent), _user_code(path, _definition(build, path)):
-        module = build()
+        module = build(**arguments)
     if not isinstance(module, nn.Module):
         raise CompileError(
             f"{_definition(build, path)}: {function}() returned {type(module).__name__}, "
@@ -41,7 +55,7 @@ def load_loss(path: Path, name: str) -> Callable[..., Any]:
     """A function, a module, or a module's class that needs no arguments."""
     if not path.is_file():
         raise CompileError(f"{path} does not exist; give a loss as FILE:NAME, like model.py:loss")
-    loss = _load_function(path, name)
+    loss = load_function(path, name)
     with _user_code(path.absolute()):
         loss = loss() if isinstance(loss, type) else loss
     if isinstance(loss, nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
@@ -49,7 +63,7 @@ def load_loss(path: Path, name: str) -> Callable[..., Any]:
     return loss
 
 
-def _load_function(path: Path, function: str) -> Callable[..., Any]:
+def load_function(path: Path, function: str) -> Callable[..., Any]:
     """Runs the file, and returns the function or other callable of that name."""
     if not path.is_file():
         neighbours = [file.name for file in path.parent.glob("*.py")]

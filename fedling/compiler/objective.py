@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedling.compiler.errors import CompileError, one_line
-from fedling.plan.format import Task
+from fedling.data.spec import Task
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """A user's own: of outputs and targets, it gives each sample's loss or their mean."""

@@ -1,142 +1,164 @@
-"""The `arrays` format: `.npz` files that hold `x` and `y`."""
+"""The `arrays` format: `x` and `y` in an .npz file, or in a pair of .npy or IDX files."""
 
+import gzip
+import io
 import math
+import re
+import struct
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO, Any, cast
 
 import numpy as np
 
-from fedling.errors import FedlingError
-from fedling.plan.format import Array, Plan, Sample
+from fedling.data.blocks import BLOCK_BYTES, NO_LABEL, Block, DataError, Reading
+from fedling.plan.format import Array
+
+IDX_NAME = re.compile(r"idx\d[-.]?[a-z]+(\.gz)?$|\.idx(\.gz)?$", re.IGNORECASE)
+_X_WORD = re.compile(r"(?<![a-z])(x|images|features)(?![a-z])", re.IGNORECASE)
+_Y_WORD = re.compile(r"(?<![a-z])(y|labels|targets)(?![a-z])", re.IGNORECASE)
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_DAMAGE = ValueError, EOFError, RuntimeError, TokenError, zipfile.error, zlib.error, struct.error
+_LARGEST = float(np.finfo(np.float32).max)
 
 
-class DataError(FedlingError):
-    """Its text goes to the coordinator, so it never quotes a sample."""
+@dataclass
+class _Stream:
+    """An array that is read from front to back."""
 
-
-@dataclass(frozen=True)
-class Dataset:
-    """Samples in their stored type. They are converted a batch at a time, to save memory."""
-
-    x: Array
-    y: Array
-
-    def __len__(self) -> int:
-        return len(self.x)
+    file: IO[bytes]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
     @property
-    def sample(self) -> Sample:
-        whole = self.x.dtype.kind in "iu" and self.x.dtype != np.uint8
-        return Sample(self.x.shape[1:], "int64" if whole else "float32")
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-    def inputs(self, rows: Array | slice, sample: Sample) -> Array:
-        x = self.x[rows].astype(sample.dtype)
-        return x / np.float32(255) if self.x.dtype == np.uint8 else x
-
-    def fitted(self, plan: Plan) -> "Dataset":
-        """The same samples with targets as the plan's step takes them, or the reason why not."""
-        wanted = plan.recipe.sample
-        if self.sample.shape != wanted.shape:
-            raise DataError(f"x has samples of shape {self.sample.shape}, not {wanted.shape}")
-        if wanted.dtype == "int64" and self.sample.dtype != "int64":
-            raise DataError(f"x is {self.x.dtype}, but the model takes int64 indices")
-        if plan.recipe.task == "classification":
-            return Dataset(self.x, _in_range(labels(self.y), plan.output_shape[0]))
-        if math.prod(self.y.shape[1:]) != math.prod(plan.output_shape):
-            raise DataError(f"y has rows of shape {self.y.shape[1:]}, not {plan.output_shape}")
-        return Dataset(self.x, self.y.reshape(-1, *plan.output_shape).astype(np.float32))
+    def take(self, rows: int) -> Array:
+        if len(data := self.file.read(rows * self.row_bytes)) < rows * self.row_bytes:
+            raise EOFError("it is cut short")
+        return np.frombuffer(data, self.dtype).reshape(rows, *self.shape[1:])
 
 
-def labels(y: Array) -> Array:
-    if y.size != len(y):
-        raise DataError(f"y has shape {y.shape}; give one class number a sample, not one-hot rows")
-    if (y != y.astype(np.int64)).any():
-        raise DataError("y holds fractions; give whole class numbers, or use task: regression")
-    return y.reshape(-1).astype(np.int64)
+def holds_labels(name: str) -> bool:
+    """Whether it is the second file of a pair."""
+    return not name.lower().endswith(".npz") and bool(_Y_WORD.search(name))
 
 
-def _in_range(y: Array, classes: int) -> Array:
-    if y.min() < 0 or y.max() >= classes:
-        raise DataError(f"y has labels outside 0 to {classes - 1}, the model's {classes} outputs")
-    return y
+def partner_of(file: Path) -> Path | None:
+    """train_y.npy for train_x.npy, and the labels of an IDX file of images."""
+
+    def stem(name: str, word: re.Pattern[str]) -> str:
+        return IDX_NAME.sub("", word.sub("", name)).lower()
+
+    if file.suffix.lower() == ".npz":
+        return None
+    others = (other for other in sorted(file.parent.iterdir()) if holds_labels(other.name))
+    return next((o for o in others if stem(o.name, _Y_WORD) == stem(file.name, _X_WORD)), None)
 
 
-def data_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise DataError(f"{path} does not exist")
-    if not path.is_dir():
-        return [path]
-    files = [p for p in path.iterdir() if p.suffix.lower() == ".npz" and p.name[0] != "."]
-    if not files:
-        raise DataError(f"no samples: {path} holds no .npz file")
-    return sorted(files)
-
-
-def read_arrays(path: Path, without: Collection[Path] = ()) -> Dataset:
-    files = [file for file in data_files(path) if file.resolve() not in without]
-    parts = ((file, part) for file in files if len(part := _read_file(file)))
-    first_file, whole = next(parts, (path, None))
-    if whole is None:
-        raise DataError(f"no samples in {path}")
-    layout = _layout(whole)
-    for file, part in parts:
-        if _layout(part) != layout:
-            raise DataError(f"{file} has {_layout(part)}, but {first_file} has {layout}")
-        try:
-            whole = Dataset(_extended(whole.x, part.x), _extended(whole.y, part.y))
-        except MemoryError:
-            raise DataError(f"the files in {path} do not fit in memory together") from None
-    return whole
-
-
-def _extended(array: Array, more: Array) -> Array:
-    """Grows the array in place, so that a folder needs little more memory than its samples."""
-    array = np.require(array, np.result_type(array, more), ["C_CONTIGUOUS", "OWNDATA"])
-    array.resize((len(array) + len(more), *array.shape[1:]), refcheck=False)
-    array[-len(more) :] = more
-    return array
-
-
-def _layout(part: Dataset) -> str:
-    """uint8 is scaled and other types are not, so the two must never be joined."""
-    kind = "uint8" if part.x.dtype == np.uint8 else "unscaled"
-    return f"{kind} x of shape {part.x.shape[1:]} and y of shape {part.y.shape[1:]}"
-
-
-def _read_file(file: Path) -> Dataset:
+def read_arrays(file: Path, reading: Reading) -> Iterator[Block]:
     try:
-        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
-            names = {name.lower(): name for name in sorted(archive.files)}
-            if not {"x", "y"} <= names.keys():
-                raise DataError(f"{file} must hold arrays 'x' and 'y'; it has {archive.files[:8]}")
-            x, y = np.asarray(archive[names["x"]]), np.asarray(archive[names["y"]])
+        with ExitStack() as stack:
+            x, y = _open(file, reading, stack)
+            if not x.shape or (y and y.shape[:1] != x.shape[:1]):
+                raise DataError(
+                    f"{file}: x has shape {x.shape} and y {y and y.shape}; their lengths must match"
+                )
+            step = max(BLOCK_BYTES // max(x.row_bytes + (y.row_bytes if y else 0), 1), 1)
+            for first in range(0, x.shape[0], step):
+                rows = min(step, x.shape[0] - first)
+                yield array_block(
+                    x.take(rows), y.take(rows) if y else None, reading, str(file), first
+                )
     except MemoryError:
-        raise DataError(f"{file} does not fit in memory") from None
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        TokenError,
-        zipfile.error,
-        zlib.error,
-    ) as e:
-        raise DataError(f"{file} is not a readable .npz file of numbers: {e}") from None
-    if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
-        raise DataError(f"{file}: x has shape {x.shape} and y {y.shape}; their lengths must match")
-    for name, array in (("x", x), ("y", y)):
-        _check_numbers(array, f"{file}: {name}")
-    return Dataset(x, y)
+        raise DataError(f"{file} does not fit in memory; save it in C order") from None
+    except (OSError, *_DAMAGE) as error:
+        kind = ".npz file" if file.suffix.lower() == ".npz" else ".npy or IDX file, or pair,"
+        raise DataError(f"{file} is not a readable {kind} of numbers: {error}") from None
 
 
-def _check_numbers(array: Array, where: str) -> None:
-    if array.dtype.kind not in "biuf":
-        raise DataError(f"{where} must hold numbers, not {array.dtype.name}")
-    if array.dtype.kind == "f" and array.size:
-        peak = float(np.maximum(array.max(), -array.min()))
-        if not peak <= float(np.finfo(np.float32).max):
-            raise DataError(f"{where} holds NaN or infinite values; remove or fill those rows")
+def array_block(x: Array, y: Array | None, reading: Reading, where: str, first: int = 0) -> Block:
+    """Samples with NaN or infinity are left out. Text in `y` names classes."""
+    kinds = "biuf" if reading.spec.task == "regression" else "biufUS"
+    for name, array, allowed in (("x", x, "biuf"), ("y", y, kinds)):
+        if array is not None and array.dtype.kind not in allowed:
+            raise DataError(f"{where}: {name} must hold numbers, not {array.dtype.name}")
+    lines, kept = np.arange(len(x)) + first + 1, _finite(x) & (True if y is None else _finite(y))
+    if not kept.all():
+        reading.skipped["samples with NaN or infinite values"] += int((~kept).sum())
+        x, y, lines = x[kept], None if y is None else y[kept], lines[kept]
+    if y is None or reading.spec.task == "regression":
+        return Block(x, y, lines=lines)
+    if y.size != len(y):
+        raise DataError(
+            f"{where}: y has rows of shape {y.shape[1:]}; give one label a sample, not one-hot rows"
+        )
+    if y.dtype.kind in "US":
+        names, codes = np.unique(np.char.strip(y.ravel().astype(str)), return_inverse=True)
+        return Block(
+            x, np.where(names[codes] == "", NO_LABEL, codes), tuple(map(str, names)), lines=lines
+        )
+    if y.dtype.kind == "f" and (y != np.rint(y)).any():
+        raise DataError(
+            f"{where}: y holds fractions; give whole class numbers, or use task: regression"
+        )
+    return Block(x, y.ravel(), lines=lines)
+
+
+def _finite(array: Array) -> Array:
+    if array.dtype.kind != "f":
+        return np.ones(len(array), bool)
+    largest = min(_LARGEST, float(np.finfo(array.dtype).max))
+    return np.asarray((np.abs(array) <= largest).all(tuple(range(1, array.ndim))))
+
+
+def _open(file: Path, reading: Reading, stack: ExitStack) -> tuple[_Stream, _Stream | None]:
+    needs_y = reading.labelled and reading.spec.task != "anomaly"
+    if file.suffix.lower() != ".npy" and not IDX_NAME.search(file.name):
+        archive = stack.enter_context(zipfile.ZipFile(file))
+        names = {name.lower().removesuffix(".npy"): name for name in sorted(archive.namelist())}
+        if "x" not in names or (needs_y and "y" not in names):
+            raise DataError(f"{file} must hold arrays 'x' and 'y'; it has {list(names)[:8]}")
+        wanted = ["x", "y"] if reading.labelled and "y" in names else ["x"]
+        streams = [_npy(stack.enter_context(archive.open(names[name]))) for name in wanted]
+    else:
+        partner = partner_of(file) if reading.labelled else None
+        if needs_y and partner is None:
+            raise DataError(f"{file} has no labels beside it; name a pair like a_x.npy and a_y.npy")
+        streams = [_single(path, stack) for path in (file, partner) if path]
+    return streams[0], streams[1] if len(streams) > 1 else None
+
+
+def _single(path: Path, stack: ExitStack) -> _Stream:
+    opened = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
+    file = cast(IO[bytes], stack.enter_context(opened))
+    if path.suffix.lower() == ".npy":
+        return _npy(file)
+    zero, kind, axes = struct.unpack(">HBB", file.read(4))
+    if zero or kind not in _IDX_TYPES:
+        raise ValueError("it has no IDX header")
+    shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+    # IDX images have no axis for their one channel, which a convolution needs.
+    return _Stream(
+        file, (shape[0], 1, *shape[1:]) if axes == 3 else shape, np.dtype(_IDX_TYPES[kind])
+    )
+
+
+def _npy(file: IO[bytes]) -> _Stream:
+    npy = np.lib.format
+    read_header = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    shape, by_columns, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects; save numbers, or text with astype(str)")
+    if by_columns:
+        whole = _Stream(file, shape[::-1], dtype).take(shape[-1]).T
+        file = io.BytesIO(whole.tobytes())
+    return _Stream(file, shape, dtype)

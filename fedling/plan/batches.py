@@ -44,7 +44,7 @@ def parts(plan: Plan, x: Array, y: Array) -> Iterator[Part]:
 
 
 def _checked_targets(plan: Plan, y: Array, count: int) -> Array:
-    regression = plan.recipe.task == "regression"
+    regression = plan.recipe.task != "classification"
     shape = (count, *plan.output_shape) if regression else (count,)
     if y.shape != shape:
         raise FedlingError(f"the targets have shape {y.shape}, and the step needs {shape}")

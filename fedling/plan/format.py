@@ -9,7 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from fedling.data.spec import Schema, Task
+
 PLAN_FORMAT = 1
+
+SCORING_FLOPS, SCORED_SAMPLES = 10**9, (500, 5000)
+"""What a device spends on scoring in an average round, and its least and most samples."""
 
 MAX_FRONT_SIZE = 8
 """A frozen front takes no more samples at once, which keeps its buffers small."""
@@ -19,7 +24,6 @@ Weights = dict[str, Array]
 """A model's tensors under their torch names, in torch's layout and in the plan's order."""
 
 Precision = Literal["int8", "float32"]
-Task = Literal["classification", "regression"]
 Optimizer = Literal["sgd", "adam", "adamw"]
 EngineName = Literal["cpu", "cuda", "torch"]
 Role = Literal["weight", "buffer", "variance", "counter", "frozen"]
@@ -117,6 +121,17 @@ class Plan(Struct, frozen=True):
     graph_bytes: dict[Precision, int] = {}
     """The most memory that the graphs take as they run, without their inputs."""
 
+    schema: Schema = Schema()
+
+    @property
+    def forward_flops(self) -> int:
+        """Roughly, for one sample."""
+        return (self.step_flops // 3 + self.feature_flops) // self.recipe.batch_size + 1
+
+    @property
+    def scored_samples(self) -> int:
+        return min(max(SCORING_FLOPS // self.forward_flops, SCORED_SAMPLES[0]), SCORED_SAMPLES[1])
+
     @property
     def part_size(self) -> int:
         return self.economy.part_size or self.recipe.batch_size
@@ -130,6 +145,10 @@ class Plan(Struct, frozen=True):
         """The tensors that a step moves, by position."""
         held = set(self.economy.held)
         return {i: s for i, s in enumerate(self.tensors) if s.role != "frozen" and i not in held}
+
+    @property
+    def held_layers(self) -> int:
+        return len({self.tensors[i].name.rpartition(".")[0] for i in self.economy.held})
 
     def narrowed(self, precisions: Container[str]) -> "Plan":
         """The plan with the graphs of these precisions alone."""

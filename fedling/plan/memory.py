@@ -10,8 +10,19 @@ from fedling.plan.slots import optimizer_slots
 
 MIB = 2**20
 
+MEMORY_SHARE = 0.8
+
+STARTED_MIB = 115
+"""What the agent has claimed once its libraries are ready."""
+
+RESERVE_MIB = 52
+"""What it claims later: its threads' stacks, TLS and SQLite."""
+
 FRAGMENTATION = 1.15
 """What a frugal session takes from the heap, for each byte that is in use."""
+
+READER_MIB = {"arrays": 1, "table": 72, "images": 32, "audio": 24}
+"""For the library that reads each format, and the file in hand."""
 
 FETCHED_COPIES = 4
 """A whole model as it came, as a record, unpacked, and summed."""
@@ -44,6 +55,20 @@ def need_mib(plan: Plan, precision: Precision | None = None, pooled: bool = Fals
 def model_need_mib(plan: Plan) -> int:
     """To hold the model and take in new versions of it, without training."""
     return math.ceil(FRAGMENTATION * (1 + FETCHED_COPIES) * _size(plan.tensors) / MIB)
+
+
+def scoring_need_mib(plan: Plan) -> int:
+    """The evaluation graph holds frozen int8 layers as floats, and onnxruntime packs a copy."""
+    floats = sum(4 * math.prod(spec.shape) for spec in plan.tensors)
+    return math.ceil((2 * _size(plan.tensors) + _size(plan.trained.values()) + 2 * floats) / MIB)
+
+
+def board_limit_mib(memory_mib: int) -> int:
+    return int(MEMORY_SHARE * memory_mib)
+
+
+def modelled_room_mib(limit_mib: int) -> int:
+    return limit_mib - STARTED_MIB - RESERVE_MIB
 
 
 def rounded_room_mib(room_mib: int) -> int:

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fedling.data.spec import Column, DataSpec
 from fedling.plan.format import EngineName, Precision, Sample
 
 MAX_CHUNK_BYTES = 60_000
@@ -19,9 +20,16 @@ MAX_CHUNK_BYTES = 60_000
 MAX_PROBLEM_CHARS = 400
 HEARTBEAT_S = 120.0
 
+COUNTED_CLASSES = 1000
+"""A score counts this class and all later ones together."""
+
+MAX_SUM, MAX_SCORE_BYTES = 1e100, 20_000
+
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Digest = Annotated[bytes, Meta(max_length=8)]
+Sum = Annotated[float, Meta(ge=-MAX_SUM, le=MAX_SUM)]
+Name = Annotated[str, Meta(min_length=1, max_length=100)]
 ParcelKind = Literal["plan", "deltas", "snapshot"]
 Piece = Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)]
 
@@ -57,10 +65,49 @@ class Choice(Record, frozen=True):
         return f"to fit in its memory, it {' and '.join(savings)}" if savings else ""
 
 
+class Moments(Record, frozen=True):
+    count: Positive
+    mean: tuple[Sum, ...]
+    variance: tuple[Annotated[float, Meta(ge=0, le=MAX_SUM)], ...]
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.variance):
+            raise ValueError("a variance is needed for each mean")
+
+
+class Census(Record, frozen=True):
+    """What a device's data holds, as read by the spec whose digest is `asked`. Once it has a plan,
+    it lists only the classes that the plan lacks."""
+
+    asked: Digest = b""
+    columns: tuple[Column, ...] = ()
+    classes: tuple[Name, ...] = ()
+    inputs: Moments | None = None
+    targets: Moments | None = None
+
+
+class Score(Record, frozen=True):
+    """How a version does on some samples, in figures that add up.
+
+    | Task           | sums                               | counts                             |
+    | classification | loss                               | by class: true, predicted and both |
+    | regression     | squared and absolute error, y, y^2 |                                    |
+    | anomaly        | the normal samples' error          | by bin of error: normal and faulty |
+    """
+
+    version: Count = 0
+    samples: Count = 0
+    sums: tuple[Sum, Sum, Sum, Sum] = (0.0, 0.0, 0.0, 0.0)
+    counts: dict[
+        Annotated[int, Meta(ge=-COUNTED_CLASSES, le=COUNTED_CLASSES)], tuple[Count, Count, Count]
+    ] = {}
+
+
 class Profile(Record, frozen=True):
     """What a device can do. It can train once it has a speed and no problem.
 
-    `room_mib` is the memory that it has for a plan, beside the agent and its data.
+    `room_mib` is the memory that it has for a plan, beside the agent and its data. `score` and
+    `threshold` are what it has found and been told of a finished job's last version.
     """
 
     board: Annotated[str, Meta(max_length=64)]
@@ -71,9 +118,14 @@ class Profile(Record, frozen=True):
     problem: Annotated[str, Meta(max_length=MAX_PROBLEM_CHARS)] = ""
     room_mib: Annotated[int, Meta(ge=0, le=2**32)] | None = None
     choice: Choice = Choice()
+    skipped: Annotated[dict[Name, Count], Meta(max_length=32)] = {}
+    census: Census | None = None
+    score: Score | None = None
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
-        if not (self.board + self.problem).isprintable():
+        names = (*self.census.classes, *map(str, self.census.columns)) if self.census else ()
+        if not "".join((self.board, self.problem, *self.skipped, *names)).isprintable():
             raise ValueError("control characters, which could steer the operator's terminal")
 
 
@@ -100,7 +152,7 @@ class Task(Record, frozen=True):
     """Round r trains from version r - 1.
 
     Its delta is exact, or else within `limit_bytes`, and smaller still if the link would need
-    more than `upload_s` for it.
+    more than `upload_s` for it. If it is `scored`, the update also scores that version.
     """
 
     round: Positive
@@ -110,6 +162,7 @@ class Task(Record, frozen=True):
     limit_bytes: Positive | None
     seed: Count
     upload_s: Positive | None = None
+    scored: bool = False
 
 
 class Update(Record, frozen=True):
@@ -121,6 +174,7 @@ class Update(Record, frozen=True):
     train_ms: Count
     usage: Usage
     delta: bytes
+    score: Score | None = None
 
 
 class Status(Record, frozen=True, tag=0):
@@ -149,13 +203,18 @@ class Upload(Record, frozen=True, tag=2):
 
 
 class Order(Record, frozen=True, tag=3):
-    """What the device lacks, and what it should then do. It answers a serial, or 0 if pushed."""
+    """What the device lacks, and what it should then do. It answers a serial, or 0 if pushed.
+
+    Until the job is compiled, `spec` says how to read the data. `threshold` is that of anomalies.
+    """
 
     answers: Count
     job: Digest
     finished: bool
     parcel: Parcel | None
     task: Task | None
+    spec: DataSpec | None = None
+    threshold: float | None = None
 
 
 class Chunk(Record, frozen=True, tag=4):

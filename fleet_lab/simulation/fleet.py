@@ -13,11 +13,14 @@ from coordinator.records import MODELLED_KEY
 from coordinator.summary import STATE_PREFIXES, Summary, summarize
 from edge_agent.engine import Engine
 from edge_agent.machine import AgentMachine
-from edge_agent.memory import limit_mib, modelled_room_mib
+from edge_agent.memory import limit_mib
 from edge_agent.meter import Meter, Reading
 from edge_agent.workshop import Workshop
+from fedling.data.shelf import Shelf
+from fedling.data.sources import Source
 from fedling.errors import FedlingError
 from fedling.machine import Datagram, Event, Saved, Work
+from fedling.plan.memory import modelled_room_mib
 from fedling.protocol.messages import Profile
 from fedling.protocol.session import KEY_BYTES
 from fedling.protocol.topics import COORDINATOR
@@ -57,8 +60,8 @@ class SimulatedFleet(Fleet):
         self._gateway = gateway.Workshop(
             self.job_file, self._members.signing_key, self._rng.randbytes
         )
-        test = self._gateway.test
-        self.compiled = compiled or (self._gateway.prepare(test.sample) if test else {})
+        sample = self._gateway.test_sample
+        self.compiled = compiled or (self._gateway.prepare(sample) if sample else {})
         self.nodes: dict[str, Node] = {}
         self.radios: dict[str, Radio] = {}
         self._add(COORDINATOR, None)
@@ -81,7 +84,7 @@ class SimulatedFleet(Fleet):
         node = self.nodes[COORDINATOR]
         rows = {k: v for k, v in node.disk.rows.items() if history or k.startswith(STATE_PREFIXES)}
         serving = node.driver is not None and not self.done
-        return summarize(rows, self.names, serving, self.job_file.job.rounds)
+        return summarize(rows, self.names, serving, self.job_file.job)
 
     def model(self) -> bytes:
         return last_model(self.nodes[COORDINATOR].disk.rows)
@@ -137,8 +140,9 @@ class SimulatedFleet(Fleet):
         board, radio, entropy = device.profile, self.radios[device.name], self._rng.randbytes
         pace = ModelledPace(board.train_gflops, device.steps_per_s)
         room_mib = modelled_room_mib(limit_mib(device.memory_mib, device.board))
-        data = self.scenario.data[device.name]
-        workshop = Workshop(data, lambda: room_mib, pace, self._engine, threading.Event())
+        cache = self.scenario.folder / "devices" / device.name / "cache"
+        shelf = Shelf(cache, Source(self.scenario.data[device.name]))
+        workshop = Workshop(shelf, lambda: room_mib, pace, self._engine, threading.Event())
         radio.up.carried_bytes = radio.down.carried_bytes = 0
         booted_s = self.now_s
 

@@ -17,6 +17,8 @@ from edge_agent.work import Survey
 from edge_agent.workshop import Workshop
 from fedling.codec.decode import zeros
 from fedling.compiler.compile import compile_module
+from fedling.data.shelf import Shelf
+from fedling.data.sources import Source
 from fedling.plan.format import Recipe, Sample
 
 
@@ -117,7 +119,13 @@ def plan():
 
 
 def survey(job, plan, engine, calibration=None):
-    shop = Workshop(job.with_name("train.npz"), lambda: 999, Pace(), engine, threading.Event())
+    shop = Workshop(
+        Shelf(job.with_name("cache"), Source(job.with_name("train.npz"))),
+        lambda: 999,
+        Pace(),
+        engine,
+        threading.Event(),
+    )
     return shop.perform(Survey(plan, zeros(plan.tensors), calibration)).calibration
 
 

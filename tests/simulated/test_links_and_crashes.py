@@ -57,7 +57,8 @@ def test_the_coordinator_is_killed_at_each_of_its_writes(simulate):
 
         node.disk.commit = doomed
         summary = fleet.finish(lambda _: fleet.start(fleet.coordinator))
-        assert [len(entry.metrics) for entry in summary.history] == [2, 2, 2]
+        assert [len(entry.metrics) for entry in summary.history] == [3, 3, 3]
+        assert all(entry.held_out for entry in summary.history[:-1])
         return coordinator_model(fleet).lineage.digest, next(writes)
 
     undisturbed, writes = run(None, None)
@@ -68,7 +69,7 @@ def test_the_coordinator_is_killed_at_each_of_its_writes(simulate):
 
 def test_a_device_whose_version_was_discarded_catches_up(simulate, monkeypatch):
     monkeypatch.setattr(lineage, "KEPT_VERSIONS", 5)
-    fleet = simulate("[{count: 3, steps_per_s: 10}]", "rounds=80")
+    fleet = simulate("[{count: 3, steps_per_s: 10}]", "rounds=110")
     fleet.wait_for_round(2)
     fleet.cut_link("d2")
     fleet.wait_for_round(60)
@@ -78,7 +79,7 @@ def test_a_device_whose_version_was_discarded_catches_up(simulate, monkeypatch):
     )
     fleet.restore_link("d2")
     summary = fleet.finish()
-    assert 80 in task_rounds(summary, "d2")
+    assert 110 in task_rounds(summary, "d2")
     assert agent(fleet, "d2").holdings.replica.digest == coordinator_model(fleet).lineage.digest
 
 

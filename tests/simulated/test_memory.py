@@ -71,7 +71,7 @@ def test_a_split_batch_learns_what_a_whole_one_does(start):
 def test_a_device_gets_only_the_variants_that_it_has_room_for(job):
     write_model(job.parent, CONVOLUTIONS)
     workshop = Workshop(JobFile.read(job, settings=["training.batch_size=200"]), KEY, os.urandom)
-    setup = unpack(workshop.prepare(workshop.test.sample)[SETUP_KEY], Setup)
+    setup = unpack(workshop.prepare(workshop.test_sample)[SETUP_KEY], Setup)
     editions, needs = Editions(setup, {}, effects := Effects()), {}
     for precision in setup.plan.steps:
         needs[precision] = need_mib(setup.plan, precision)

@@ -6,9 +6,9 @@ from random import Random
 import numpy as np
 from msgspec.structs import replace
 
-from coordinator.aggregate import mix_of
+from coordinator.aggregate import MAX_COASTING, mix_of
 from coordinator.job_file import JobFile
-from fedling.codec.decode import decode, model_digest
+from fedling.codec.decode import added, decode, model_digest, zeros
 from fedling.packing import unpack
 from fedling.protocol.messages import Update
 from fleet_lab.simulation.radio import Chaos
@@ -78,15 +78,20 @@ def heal(fleet, name):
             fleet.set_fault(name, kind, False)
 
 
+def flat(weights):
+    return np.concatenate(list(weights.values()), None)
+
+
 def expected_change(history, sent, specs, job_in):
     """The sum of every round's step, worked out afresh from what the devices sent."""
     total, velocity = 0, 0
     for entry in history:
         updates = {n: sent[n, entry.round - d.staleness] for n, d in entry.devices.items()}
         mix = mix_of(updates, entry.round, job_in(entry.round))
-        deltas = {n: decode(u.delta, specs).get(specs[0].name, 0) for n, u in updates.items()}
+        deltas = {n: flat(added(zeros(specs), decode(u.delta, specs))) for n, u in updates.items()}
         step = sum(f.share * f.gain * np.float64(1) * deltas[n] for n, f in mix.factors.items())
-        step = step + mix.momentum * velocity
+        coasting, most = mix.momentum * velocity, MAX_COASTING * np.linalg.norm(step) / mix.taper
+        step = step + coasting * min(most / (np.linalg.norm(coasting) or 1), 1)
         total, velocity = total + step, step if mix.momentum else 0
     return total
 
@@ -110,7 +115,7 @@ def test_nothing_is_lost_or_doubled_and_progress_resumes(simulate, seed):
     fleet = simulate(devices, *settings, seed=seed)
     witness, gateway = Witness(fleet), fleet.nodes[fleet.coordinator]
     specs = gateway.driver.machine.campaign.model.lineage.specs
-    first = gateway.driver.machine.campaign.model.lineage.weights[specs[0].name]
+    first = flat(gateway.driver.machine.campaign.model.lineage.weights)
 
     storm(fleet, rng)
     before = fleet.summary().devices
@@ -136,7 +141,7 @@ def test_nothing_is_lost_or_doubled_and_progress_resumes(simulate, seed):
     assert not pending & applied.keys()
     assert witness.acknowledged <= applied.keys() | pending
     assert not any(device.updates_refused for device in summary.devices.values())
-    exact = model.lineage.weights[specs[0].name] + model._residual[specs[0].name]
+    exact = flat(added(model.lineage.weights, model._residual))
     jobs = {False: old.job, True: fleet.job_file.job}
     change = expected_change(summary.history, witness.sent, specs, lambda n: jobs[n > calm.rounds])
     np.testing.assert_allclose(exact - first, change, atol=1e-5)

@@ -19,7 +19,7 @@ def steps_in(entry):
 
 
 def test_auto_sizes_the_work_so_that_all_finish_together(simulate):
-    summary = simulate(MIXED, STEPS).finish()
+    summary = simulate(MIXED, STEPS, "data.holdout=0").finish()
     assert [steps_in(entry) for entry in summary.history] == [[60, 20, 5]] * 6
     assert summary.time_s == pytest.approx(6 * 5, rel=0.02)
 

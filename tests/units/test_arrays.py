@@ -1,35 +1,67 @@
+import gzip
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.data import dataset, everything
 from support.jobs import points
 
+from edge_agent import workshop
 from edge_agent.workshop import batches
-from fedling.data.arrays import DataError, Dataset, read_arrays
+from fedling.data.blocks import DataError
 from fedling.errors import FedlingError
-from fedling.plan.format import Plan, Recipe, Sample
 from fleet_lab.split import split_rows
 
-SAMPLE = Sample((24,), "float32")
-PLAN = Plan(Recipe(SAMPLE, "classification", 4, "sgd"), (), (3,), 1, {}, b"")
 X, Y = points(10, seed=0).values()
 
 
-def test_only_uint8_is_scaled():
-    for dtype, expected in ((np.uint8, 0.2), (np.int16, 51), (np.float64, 51)):
-        x = Dataset(np.full((2, 24), 51, dtype), Y[:2]).inputs(slice(None), SAMPLE)
-        assert x.dtype == np.float32
-        assert x == pytest.approx(expected)
+def read(path, **options):
+    return everything(dataset(path, holdout=0, **options).train)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("u1", 0.2), ("i2", 51), ("f8", 51), ("f2", 51)])
+def test_only_uint8_is_scaled(tmp_path, dtype, expected):
+    np.savez(tmp_path / "a.npz", x=np.full((2, 24), 51, dtype), y=Y[:2])
+    assert read(tmp_path).x == pytest.approx(expected)
 
 
 def test_a_folder_is_read_as_people_fill_it(tmp_path):
-    np.savez_compressed(tmp_path / "a.npz", X=X[:4], Y=Y[:4, None].astype(float))
-    np.savez(tmp_path / "b.npz", x=X[4:].astype(">f8"), y=Y[4:, None].astype(np.uint8))
+    np.savez_compressed(tmp_path / "a.npz", X=X[:3], Y=Y[:3, None].astype(float))
+    np.savez(tmp_path / "b.npz", x=X[3:6].astype(">f8"), y=Y[3:6, None].astype(np.uint8))
+    np.save(tmp_path / "c_X.npy", np.asfortranarray(X[6:]))
+    np.save(tmp_path / "c_y.npy", Y[6:])
     np.savez(tmp_path / "empty.npz", x=[], y=[])
     (tmp_path / "._a.npz").write_bytes(b"a resource fork")
-    data = read_arrays(tmp_path).fitted(PLAN)
-    assert np.array_equal(data.inputs(slice(None), SAMPLE), X)
-    assert data.y.tolist() == Y.tolist()
+    batch = read(tmp_path)
+    assert np.array_equal(batch.x, X)
+    assert batch.y.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx_images_find_their_labels_and_gain_a_channel(tmp_path, suffix):
+    pixels, pack = np.arange(60, dtype=np.uint8), gzip.compress if suffix else bytes
+    for stem, labels in (("train", [2, 0, 1]), ("t10k", [1, 1, 1])):
+        images = struct.pack(">4I", 0x803, 3, 4, 5) + pixels.tobytes()
+        (tmp_path / f"{stem}-images-idx3-ubyte{suffix}").write_bytes(pack(images))
+        content = struct.pack(">2I3B", 0x801, 3, *labels)
+        (tmp_path / f"{stem}-labels-idx1-ubyte{suffix}").write_bytes(pack(content))
+    batch = read(tmp_path / f"train-images-idx3-ubyte{suffix}")
+    assert np.array_equal(batch.x, pixels.reshape(3, 1, 4, 5) / np.float32(255))
+    assert batch.y.tolist() == [2, 0, 1]
+
+
+def test_text_labels_name_classes_and_gaps_are_counted(tmp_path):
+    x, y = X[:5].copy(), ["Walk", "run ", "walk", "", "run"]
+    x[4, 3] = np.nan
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    data = dataset(tmp_path, holdout=0)
+    assert (data.plan.schema.classes, everything(data.train).y.tolist()) == (
+        ("run", "Walk"),
+        [1, 0, 1],
+    )
+    assert data.skipped == {"samples with NaN or infinite values": 1, "samples without a label": 1}
 
 
 @pytest.mark.parametrize(
@@ -37,27 +69,32 @@ def test_a_folder_is_read_as_people_fill_it(tmp_path):
     [
         ({"images": X, "labels": Y}, "must hold arrays 'x' and 'y'"),
         ({"x": X, "y": Y[:5]}, "lengths must match"),
-        ({"x": X * np.nan, "y": Y}, "NaN"),
+        ({"x": X * np.nan, "y": Y}, "no samples.*NaN"),
         ({"x": X, "y": Y + 0.5}, "fractions"),
         ({"x": X, "y": Y + 1}, "outside 0 to 2"),
         ({"x": X, "y": np.eye(3)[Y]}, "one-hot"),
-        ({"x": X, "y": Y.astype(str)}, "must hold numbers"),
+        ({"x": X.astype(str), "y": Y}, "must hold numbers"),
         ({"x": X.astype(object), "y": Y}, "not a readable .npz"),
-        ({"x": X[:, :5], "y": Y}, r"shape \(5,\), not \(24,\)"),
         ({"x": X[:0], "y": Y[:0]}, "no samples"),
     ],
 )
 def test_bad_arrays_name_the_cause(tmp_path, arrays, message):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(DataError, match=message):
-        read_arrays(tmp_path / "data.npz").fitted(PLAN)
+        read(tmp_path / "data.npz")
+
+
+def test_an_npy_file_needs_its_labels(tmp_path):
+    np.save(tmp_path / "samples.npy", X)
+    with pytest.raises(DataError, match="no labels beside it"):
+        read(tmp_path)
 
 
 def test_scaled_and_unscaled_files_are_never_joined(tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=Y)
     np.savez(tmp_path / "b.npz", x=np.ones_like(X, np.uint8), y=Y)
     with pytest.raises(DataError, match="uint8"):
-        read_arrays(tmp_path)
+        read(tmp_path)
 
 
 @given(st.data())
@@ -68,12 +105,14 @@ def test_a_damaged_file_is_refused_or_intact(tmp_path_factory, data):
     content[at] ^= data.draw(st.integers(1, 255))
     path.write_bytes(content[:at] if data.draw(st.booleans()) else content)
     try:
-        assert np.array_equal(read_arrays(path).x, X)
+        assert np.array_equal(read(path).x, X)
     except DataError as error:
         assert str(path) in str(error)
 
 
-@given(st.integers(1, 50), st.integers(1, 20), st.integers(0, 30))
+@given(
+    st.integers(1, 50) | st.just(workshop.MAX_SHUFFLED + 1), st.integers(1, 20), st.integers(0, 30)
+)
 def test_a_resumed_task_takes_the_same_batches(samples, batch_size, step):
     unbroken = batches(samples, batch_size, 7, 0)
     expected = [next(unbroken).tolist() for _ in range(step + 3)][step:]
@@ -83,15 +122,15 @@ def test_a_resumed_task_takes_the_same_batches(samples, batch_size, step):
 
 @given(st.integers(2, 40), st.sampled_from(["iid", "dirichlet:0.01", "dirichlet:5", "classes:2"]))
 def test_a_split_deals_every_row_once(devices, split):
-    parts = split_rows(Dataset(**points(200, seed=0)), devices, split, seed=devices)
+    parts = split_rows(points(200, seed=0)["y"], devices, split, seed=devices)
     assert sorted(np.concatenate(parts)) == list(range(200))
     assert len(parts) == devices
     assert all(len(part) for part in parts)
 
 
 def test_a_class_split_gives_each_device_that_many_classes():
-    data = Dataset(**points(200, seed=0))
-    assert [len(set(data.y[rows])) for rows in split_rows(data, 6, "classes:2", 0)] == [2] * 6
+    y = points(200, seed=0)["y"]
+    assert [len(set(y[rows])) for rows in split_rows(y, 6, "classes:2", 0)] == [2] * 6
     for wrong in ("classes:1", "classes:4", "dirichlet:0,5", "dirichlet", "random"):
         with pytest.raises(FedlingError):
-            split_rows(data, 2, wrong, 0)
+            split_rows(y, 2, wrong, 0)

@@ -19,6 +19,8 @@ from edge_agent.engine import Engine
 from edge_agent.pace import Pace
 from edge_agent.work import Failed, Survey
 from fedling.codec.decode import zeros
+from fedling.data.shelf import Shelf
+from fedling.data.sources import Source
 from fedling.errors import FormatError
 from fedling.packing import unpack
 from fedling.plan.format import TensorSpec
@@ -113,7 +115,11 @@ def test_a_plan_that_runs_too_long_is_stopped(plan, job, monkeypatch):
 
     monkeypatch.setattr(workshop, "WORK_LIMIT_S", 3)
     shop = workshop.Workshop(
-        job.with_name("train.npz"), lambda: 999, Pace(), Engine(), threading.Event()
+        Shelf(job.with_name("cache"), Source(job.with_name("train.npz"))),
+        lambda: 999,
+        Pace(),
+        Engine(),
+        threading.Event(),
     )
     result = shop.perform(Survey(changed(plan, grind), zeros(plan.tensors), None))
     assert isinstance(result, Failed)

@@ -33,7 +33,8 @@ def test_a_session():
 @pytest.mark.parametrize("name", VECTORS["messages"])
 def test_a_message(name):
     given = VECTORS["messages"][name]
-    assert pack(msgspec.convert(given["fields"], getattr(messages, name))).hex() == given["bytes"]
+    message = msgspec.convert(given["fields"], getattr(messages, name), str_keys=True)
+    assert pack(message).hex() == given["bytes"]
 
 
 def test_a_delta_with_every_kind_of_entry():

@@ -12,8 +12,8 @@ from fedling.compiler.trace import Trace
 from fedling.compiler.tracing.layers import Layers, first_output
 from fedling.compiler.tracing.recorder import Recorder
 from fedling.compiler.tracing.substitutes import Substitutes
+from fedling.data.spec import Task
 from fedling.plan import ports
-from fedling.plan.format import Task
 
 _CHANGES_IN_EVALUATION = "changes a buffer in evaluation mode"
 

@@ -1,0 +1,95 @@
+"""Joins the devices' scores on their held-out data, and keeps the best version."""
+
+import math
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from coordinator.device import Device
+from coordinator.history import History
+from coordinator.job import Job
+from coordinator.lineage import Lineage
+from fedling.machine import Effects, Saved
+from fedling.metrics import badness, joined, threshold_of
+from fedling.packing import pack, unpack
+from fedling.protocol.messages import Score
+
+BEST_KEY = "best"
+REVIEW_S_PER_DEVICE = 0.002
+"""A large fleet's last scores are joined now and then, and not as each arrives."""
+
+
+class Standing(Struct, frozen=True):
+    version: int = 0
+    scores: dict[str, Score] = {}
+    threshold: float | None = None
+
+
+class Judge:
+    def __init__(
+        self,
+        job: Job,
+        devices: dict[str, Device],
+        lineage: Lineage,
+        history: History,
+        saved: Saved,
+        effects: Effects,
+    ) -> None:
+        self._job, self._devices, self._lineage = job, devices, lineage
+        self._history, self._effects = history, effects
+        self._best = unpack(saved.get(BEST_KEY, pack({})), Standing)
+        self.has_news, self._next_review_s = True, -math.inf
+
+    def hear(self, device: Device, score: Score | None) -> None:
+        """A device's score of the job's last version, which no update will carry."""
+        if score and score.version == self._lineage.version and score != device.record.score:
+            device.record.score, self.has_news = score, True
+            device.save()
+
+    def has_scored(self, device: Device) -> bool:
+        score = device.record.score
+        return score is not None and score.version == self._lineage.version
+
+    def review_last_version(self, now_s: float) -> bool:
+        """Returns whether it did."""
+        if due := self.has_news and now_s >= self._next_review_s:
+            self.has_news = False
+            self._next_review_s = now_s + REVIEW_S_PER_DEVICE * len(self._devices)
+            self._review()
+        elif self.has_news:
+            self._effects.wake_by(self._next_review_s)
+        return due
+
+    def close_version(self) -> None:
+        """The round that began from it is closing, so no more of its scores will count."""
+        if best := self._review():
+            if best is not self._best:
+                self._best, self._effects.save[BEST_KEY] = best, pack(best)
+                self._lineage.keep()
+            self._history.note_stale_rounds(self._lineage.version - best.version)
+
+    def _review(self) -> Standing | None:
+        """Returns the best version, unless the newest has no scores."""
+        scored = filter(self.has_scored, self._devices.values())
+        scores = {
+            d.name: d.record.score for d in scored if d.record.score and d.record.score.samples
+        }
+        if not scores:
+            return None
+        total, anomaly = joined(scores.values()), self._job.task == "anomaly"
+        threshold = threshold_of(total, self._job.false_alarms) if anomaly else None
+        newest = Standing(self._lineage.version, scores, threshold)
+        best = newest if self._beats_the_best(newest) else self._best
+        self._history.on_scored(newest.version, total, threshold, best.version)
+        return best
+
+    def _beats_the_best(self, newest: Standing) -> bool:
+        """On the devices that scored both, so that it cannot win by who was absent."""
+        both = newest.scores.keys() & self._best.scores.keys()
+
+        def rating(standing: Standing, names: Collection[str]) -> tuple[float, ...]:
+            return badness(
+                self._job.task, joined([standing.scores[name] for name in names or standing.scores])
+            )
+
+        return not self._best.scores or rating(newest, both) < rating(self._best, both)

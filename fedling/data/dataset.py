@@ -1,0 +1,136 @@
+"""Prepared rows as a model's samples: windowed, scaled, and labelled as the fleet agreed."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedling.data.blocks import DataError
+from fedling.data.names import key_of
+from fedling.data.scaling import model_inputs, scaled
+from fedling.data.selection import Runs, Selection
+from fedling.data.spec import DataSpec, counted, listed
+from fedling.data.stock import Stock
+from fedling.plan.format import Array, Plan
+
+USUAL_NORMAL = "0", "normal", "ok", "good", "healthy", "false", "no"
+UNLABELLED, UNKNOWN_CLASS = "samples without a label", "samples of a class that the model lacks"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """For anomalies the targets are the inputs, and `faulty` marks those labelled as anomalous."""
+
+    x: Array
+    y: Array
+    faulty: Array
+
+
+class Dataset:
+    def __init__(self, stock: Stock, plan: Plan, all_held: bool = False) -> None:
+        """Raises unless the model takes such samples."""
+        self.stock, self.plan = stock, plan
+        _check_shapes(stock, plan)
+        outputs = {key_of(name): i for i, name in enumerate(plan.schema.classes)}
+        self._outputs = np.array([outputs.get(key_of(n), -1) for n in stock.names] + [-1])
+        self._unknown = set[int]()
+        share = 1 if all_held else plan.schema.spec.holdout
+        chosen = Selection(stock, share, self._unusable, lambda y: is_faulty(y, stock))
+        self.skipped = dict(Counter(stock.skipped) + chosen.skipped)
+        self.train, self.held = Samples(self, chosen.train), Samples(self, chosen.held)
+        self.unknown_classes = tuple(stock.names[code] for code in sorted(self._unknown))
+
+    def require(self, samples: "Samples") -> None:
+        if not samples:
+            raise DataError(why_empty(self.stock, self.skipped))
+
+    def batch(self, ends: Array) -> Batch:
+        stock, plan = self.stock, self.plan
+        spec, y = stock.spec, stock.y[ends]
+        rows = (
+            ends[:, None] + np.arange(1 - spec.span, 1 - spec.horizon)
+            if spec.window
+            else ends - spec.horizon
+        )
+        x = model_inputs(stock.x[rows], plan)
+        if spec.task == "classification":
+            targets = self._outputs[_codes(y)] if stock.layout.named else y[:, 0].astype(np.int64)
+        else:
+            targets = x if spec.task == "anomaly" else scaled(y, plan.schema.targets)
+            targets = targets.reshape(len(ends), *plan.output_shape).astype(np.float32, copy=False)
+        return Batch(x, targets, is_faulty(y, stock))
+
+    def _unusable(self, y: Array) -> dict[str, Array]:
+        reasons = missing_labels(y, self.stock)
+        if self.plan.recipe.task != "classification":
+            return reasons
+        if self.stock.layout.named:
+            unknown = (self._outputs[_codes(y)] < 0) & ~np.isnan(y[:, 0])
+            self._unknown.update(np.unique(_codes(y)[unknown]).tolist())
+            return reasons | {UNKNOWN_CLASS: unknown}
+        if ((y < 0) | (y >= (count := self.plan.output_shape[0]))).any():
+            raise DataError(f"y has labels outside 0 to {count - 1}, the model's {count} outputs")
+        return reasons
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One side of the split."""
+
+    data: Dataset
+    ends: Runs
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, positions: Array) -> Batch:
+        return self.data.batch(self.ends[positions])
+
+
+def missing_labels(y: Array, stock: Stock) -> dict[str, Array]:
+    """A table's reader has counted its own."""
+    reason = "" if stock.spec.format == "table" else UNLABELLED
+    return {} if stock.spec.task == "anomaly" else {reason: np.asarray(np.isnan(y).any(1))}
+
+
+def is_faulty(y: Array, stock: Stock) -> Array:
+    """A sample without a label counts as normal."""
+    if stock.spec.task != "anomaly":
+        return np.zeros(len(y), bool)
+    normal = _normal_keys(stock.spec)
+    if stock.layout.named:
+        faults = np.array([key_of(name) not in normal for name in stock.names] + [False])
+        return faults.take(_codes(y))
+    numbers = [int(key) for key in normal if key.removeprefix("-").isdecimal()]
+    return np.asarray(~np.isin(y[:, 0], numbers) & ~np.isnan(y[:, 0]))
+
+
+def why_empty(stock: Stock, skipped: dict[str, int]) -> str:
+    causes = [f"skipped {counted(skipped)}"] * bool(skipped)
+    if stock.spec.span > 1:
+        causes.append(f"a sample needs {stock.spec.span} rows of one series, with no gap")
+    if stock.spec.task == "anomaly":
+        causes.append("only samples whose label is in data.normal are trained on")
+    return "; ".join(["no usable samples", *causes])
+
+
+def _normal_keys(spec: DataSpec) -> set[str]:
+    return {key_of(str(name)) for name in listed(spec.normal) or USUAL_NORMAL}
+
+
+def _codes(y: Array) -> Array:
+    codes: Array = np.nan_to_num(y[:, 0], nan=-1).astype(np.int64)
+    return codes
+
+
+def _check_shapes(stock: Stock, plan: Plan) -> None:
+    given, wanted, outputs = stock.sample, plan.recipe.sample, math.prod(plan.output_shape)
+    if given.shape != wanted.shape:
+        raise DataError(f"x has samples of shape {given.shape}, not {wanted.shape}")
+    if wanted.dtype == "int64" and given.dtype != "int64":
+        raise DataError("x holds fractions or uint8, but the model takes int64 indices")
+    if plan.recipe.task == "regression" and stock.layout.y_shape != (outputs,):
+        raise DataError(f"y has rows of shape {stock.layout.y_shape}, not {plan.output_shape}")
+    if plan.recipe.task == "classification" and stock.layout.named and not plan.schema.classes:
+        raise DataError("y holds names, and this job's labels are numbers; list data.classes")

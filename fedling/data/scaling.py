@@ -1,0 +1,28 @@
+"""Between the values in users' files and those that the model takes and gives."""
+
+import numpy as np
+
+from fedling.data.spec import Scaling
+from fedling.plan.format import Array, Plan
+
+
+def model_inputs(x: Array, plan: Plan) -> Array:
+    if x.dtype == np.uint8:
+        return x / np.float32(255)
+    x = x.astype(plan.recipe.sample.dtype, copy=False)
+    # A recording's statistics are for each band, and a table's for each column.
+    return scaled(x, plan.schema.inputs, (-1, 1) if plan.schema.spec.format == "audio" else (-1,))
+
+
+def scaled(values: Array, scaling: Scaling | None, shape: tuple[int, ...] = (-1,)) -> Array:
+    if scaling is None:
+        return values
+    mean, std = np.array([scaling.mean, scaling.std], np.float32).reshape(2, *shape)
+    result: Array = (values - mean) / std
+    return result
+
+
+def unscaled(outputs: Array, scaling: Scaling | None) -> Array:
+    """A row for each sample."""
+    rows = outputs.reshape(len(outputs), -1).astype(np.float64)
+    return rows if scaling is None else rows * scaling.std + scaling.mean
