@@ -1,0 +1,13 @@
+model: model.py:build
+task: regression
+rounds: 60
+data:
+  format: table
+  label: remaining
+  time: cycle
+  group: engine
+  window: 30
+training:
+  batch_size: 32
+  learning_rate: 0.01
+  local_steps: 30
