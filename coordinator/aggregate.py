@@ -44,24 +44,32 @@ class Mix(Struct, frozen=True):
     taper: float = 1.0
 
 
-def mix_of(updates: Mapping[str, Update], round_number: int, job: Job, averaged: int = 0) -> Mix:
+def mix_of(
+    updates: Mapping[str, Update],
+    round_number: int,
+    job: Job,
+    averaged: int = 0,
+    tapered: bool = False,
+) -> Mix:
+    """`tapered` says that the devices have applied the taper themselves."""
+    taper = taper_of(round_number, job)
     auto, samples = job.schedule == "auto", sum(update.samples for update in updates.values())
     mean_steps = sum(update.samples * update.steps for update in updates.values()) / samples
     factors = {}
     for name, update in sorted(updates.items()):
         share = update.samples / samples / math.sqrt(1 + round_number - update.round)
-        gain = min(mean_steps / update.steps, MAX_STEP_GAIN) * _taper(round_number, job)
+        gain = min(mean_steps / update.steps, MAX_STEP_GAIN) * (1 if tapered else taper)
         factors[name] = Factor(share, gain if auto else 1.0, update.samples / samples)
     # A late update already pushes along an old direction, so it earns no momentum on top.
     on_time = sum(update.samples for update in updates.values() if update.round == round_number)
     momentum = MOMENTUM * (on_time / samples) if auto else 0.0
-    return Mix(factors, momentum, averaged, _taper(round_number, job))
+    return Mix(factors, momentum, averaged, taper)
 
 
-def _taper(round_number: int, job: Job) -> float:
+def taper_of(round_number: int, job: Job) -> float:
     """Steps shrink through a job's last rounds, so that the final model does not lean toward
     whichever devices happened to be online at the end."""
-    if job.rounds == "endless":
+    if job.rounds == "endless" or job.schedule != "auto":
         return 1.0
     return min((job.rounds - round_number + 1) / (int(job.rounds * TAPERED_SHARE) + 1), 1.0)
 

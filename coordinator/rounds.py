@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from coordinator import schedule
-from coordinator.aggregate import mix_of
+from coordinator.aggregate import mix_of, taper_of
 from coordinator.budget import delta_limit_bytes
 from coordinator.device import Device, Offer
 from coordinator.gathering import Gathering
@@ -46,6 +46,9 @@ class Rounds:
         self._round: _Round | None = None
         self._turnout = Turnout(job)
         self._limit_bytes = delta_limit_bytes(job, model.lineage.specs)
+        # BatchNorm's statistics are those of the devices' own weights, which must therefore end
+        # near the published ones. So its steps shrink on the devices, and not here.
+        self._devices_taper = any(spec.role == "variance" for spec in plan.tensors)
         self.recount()
 
     @property
@@ -154,6 +157,7 @@ class Rounds:
         seed = int.from_bytes(digest(f"{job.seed} {self.number} {device.name}".encode())[:4], "big")
         model = self._model.lineage.digest
         rate, upload_s = job.learning_rate(self.number), schedule.upload_s(job, current.length_s)
+        rate *= taper_of(self.number, job) if self._devices_taper else 1
         task = Task(
             self.number,
             model,
@@ -183,6 +187,7 @@ class Rounds:
         averaged = turnout.averaged(number) if number == job.rounds else 0
         self._limit_bytes = delta_limit_bytes(job, specs, turnout.widening)
         published_bytes = delta_limit_bytes(job, specs, max(averaged // 2, turnout.widening))
-        self._model.advance(mix_of(updates, number, job, averaged), published_bytes)
+        mix = mix_of(updates, number, job, averaged, self._devices_taper)
+        self._model.advance(mix, published_bytes)
         self._history.log_round(number, contributions, now_s)
         self._round = None

@@ -58,12 +58,12 @@ class Selection:
     ) -> None:
         self._stock, self._unusable, self._untrainable = stock, unusable, untrainable
         self._field = "group" if _has_groups(stock) else "ticket"
-        self._bound = self._bound_for(holdout) if 0 < holdout < 1 else int(holdout * TICKETS)
-        self._split()
-        most = (holdout + MAX_EXCESS) * (len(self.held) + len(self.train))
-        if holdout < 1 and (not self.train or len(self.held) > most):
-            self._bound = 0
+        bounds = self._bounds_for(holdout) if 0 < holdout < 1 else [int(holdout * TICKETS)]
+        for self._bound in bounds:
             self._split()
+            most = (holdout + MAX_EXCESS) * (len(self.held) + len(self.train))
+            if self.train and len(self.held) <= most:
+                break
 
     def trains_on(self, rows: Array) -> Array:
         usual: Array = ~self._untrainable(self._stock.y[rows]) & (
@@ -79,13 +79,16 @@ class Selection:
             self.train.extend(ends[self.trains_on(ends)])
             self.held.extend(ends[self._tickets(ends - back) < self._bound])
 
-    def _bound_for(self, holdout: float) -> int:
+    def _bounds_for(self, holdout: float) -> list[int]:
+        """To be tried in turn. The least holds a few samples of the kind that is trained on."""
         count, lowest, back = 0, np.zeros(0, np.uint32), self._stock.spec.span - 1
         for ends in self._ends(Counter()):
-            count += len(ends)
+            count += len(ends := ends[~self._untrainable(self._stock.y[ends])])
             lowest = np.sort(np.append(lowest, self._tickets(ends - back)))[:MIN_HELD]
-        bound = int(min(holdout, MAX_HELD / max(count, 1)) * TICKETS)
-        return max(bound, int(lowest[-1]) + 1) if count >= 4 * MIN_HELD else 0
+        if count < 4 * MIN_HELD:
+            return [0]
+        least = int(lowest[-1]) + 1
+        return [max(int(min(holdout, MAX_HELD / count) * TICKETS), least), least, 0]
 
     def _ends(self, skipped: Counter[str]) -> Iterator[Array]:
         spec = self._stock.spec
