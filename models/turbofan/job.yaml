@@ -9,5 +9,6 @@ data:
   window: 30
 training:
   batch_size: 32
-  learning_rate: 0.01
+  learning_rate: 0.03
+  learning_rate_schedule: cosine
   local_steps: 30

@@ -133,15 +133,15 @@ def test_only_a_steadily_slower_device_does_fewer_steps():
 
 def test_with_batchnorm_the_last_steps_shrink_on_the_devices(start_fleet, job):
     write_model(job.parent, "nn.Linear(24, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3)")
-    settings = "rounds=16", "training.learning_rate=0.5", "training.local_steps=30"
-    fleet = start_fleet(job, job.with_name("train.npz"), simulate=True, settings=settings)
+    (boards := job.with_name("fleet.yaml")).write_text("devices: [{steps_per_s: 5}]")
+    options = {"fleet": boards, "settings": ["rounds=16", "training.learning_rate=0.5"]}
+    fleet = start_fleet(job, job.with_name("train.npz"), simulate=True, **options)
     rates, gateway = {}, fleet.nodes[fleet.coordinator].driver.machine
 
     def watch(_):
         tasks = (device.offer.task for device in gateway.devices.values() if device.offer)
         rates.update((task.round, task.learning_rate) for task in tasks)
 
-    fleet.tick_s = 0.01
     fleet.finish(watch)
     assert [rates[n] for n in range(12, 17)] == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1])
 
