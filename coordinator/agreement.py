@@ -1,18 +1,20 @@
 """Settles a job's schema: from the devices' censuses, or from a schema settled before."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from coordinator.job import Job
-from fedling.compiler.errors import CompileError
+from fedling.compiler.errors import CompileError, SampleError
 from fedling.data.census import MIN_ROWS, scaling_of
-from fedling.data.names import joined_classes
+from fedling.data.names import joined_classes, key_of
 from fedling.data.spec import Column, Schema, listed
 from fedling.plan.format import Plan, Sample
 from fedling.protocol.messages import Census
 
+STRAY_SHARE = 0.05
 USUAL_SIDES = 64, 32, 28, 96, 128, 224, 48, 160, 256, 16, 8
 
 
@@ -27,10 +29,10 @@ def agreed(
         if spec.format == "table" and spec.task == "regression":
             targets = scaling_of((c.targets for c in alike), outputs := len(listed(spec.label)))
         if inputs is None or (spec.task == "regression" and targets is None):
-            raise CompileError(
+            raise SampleError(
                 f"no device has the {MIN_ROWS} samples that it takes to share statistics"
             )
-    return Schema(spec, classes, outputs, inputs, targets)
+    return Schema(spec, classes, outputs, inputs, targets, bool(job.data.classes))
 
 
 def carried_on(job: Job, old: Schema) -> Schema:
@@ -60,22 +62,25 @@ def candidates(sample: Sample, schema: Schema) -> Iterator[tuple[Sample, Schema]
         )
 
 
-def check_outputs(plan: Plan) -> None:
-    schema, outputs = plan.schema, math.prod(plan.output_shape)
+def fitted_to_outputs(plan: Plan, censuses: Sequence[Census]) -> Plan:
+    """Stray labels, such as a typing error's, give way where the model has no output for them."""
+    schema, outputs, shape = plan.schema, math.prod(plan.output_shape), plan.recipe.sample.shape
     cure = "a function that takes `outputs` is told the number"
-    if plan.recipe.task == "anomaly":
-        if outputs != math.prod(plan.recipe.sample.shape):
-            raise CompileError(
-                f"task: anomaly needs an autoencoder, and this model turns a sample of shape "
-                f"{plan.recipe.sample.shape} into {plan.output_shape}"
-            )
-    elif len(schema.classes) > outputs:
-        names = ", ".join(schema.classes)[:300]
-        raise CompileError(
-            f"the model has {outputs} outputs for {len(schema.classes)} classes ({names}); {cure}, "
-            "and data.classes leaves classes out"
+    if plan.recipe.task == "anomaly" and outputs != math.prod(shape):
+        turns = f"turns a sample of shape {shape} into {plan.output_shape}"
+        raise CompileError(f"task: anomaly needs an autoencoder, and this model {turns}")
+    if schema.targets and (count := len(schema.targets.mean)) != outputs:
+        raise CompileError(f"the model has {outputs} outputs for {count} targets; {cure}")
+    if len(schema.classes) <= outputs:
+        return plan
+    counts = Counter[str]()
+    for name, count in (each for census in censuses for each in census.classes.items()):
+        counts[key_of(name)] += count
+    kept = dict(counts.most_common(outputs))
+    if schema.classes_are_listed or sum(kept.values()) <= (1 - STRAY_SHARE) * counts.total():
+        classes = f"{len(schema.classes)} classes ({', '.join(schema.classes)[:200]})"
+        raise SampleError(
+            f"the model has {outputs} outputs for {classes}; {cure}, and data.classes picks some"
         )
-    elif schema.targets and len(schema.targets.mean) != outputs:
-        raise CompileError(
-            f"the model has {outputs} outputs for {len(schema.targets.mean)} targets; {cure}"
-        )
+    classes_kept = tuple(name for name in schema.classes if key_of(name) in kept)
+    return replace(plan, schema=replace(schema, classes=classes_kept))

@@ -20,7 +20,7 @@ class Campaign:
         self, job: Job, devices: dict[str, Device], saved: Saved, effects: Effects
     ) -> None:
         setup = unpack(saved[SETUP_KEY], Setup)
-        self._id, self._devices, self._open_classes = setup.job, devices, not job.data.classes
+        self._id, self._devices = setup.job, devices
         self.editions = Editions(setup, saved, effects)
         self.model = GlobalModel(setup.plan.tensors, saved, effects)
         self.history = History(job, saved, effects)
@@ -72,7 +72,7 @@ class Campaign:
             self._judge.hear(device, record.profile.score)
             if not billed:
                 device.save()
-        if device.has_plan and self._open_classes and record.profile and record.profile.census:
+        if device.has_plan and record.profile and record.profile.census:
             self.editions.admit_classes(record.profile.census.classes)
         self.rounds.review(device, now_s)
 

@@ -54,7 +54,9 @@ def check_job(job_file: JobFile, path: Path | None) -> Iterator[str | Table]:
         raise FedlingError("the model is compiled for a sample's shape, so give --data PATH")
     stock = stock_of(Source(path), job.spec)
     census = take_census(stock, b"")
-    rows = workshop.prepare(stock.sample, agreed(job, stock.sample, census.columns, [census]))
+    rows = workshop.prepare(
+        stock.sample, agreed(job, stock.sample, census.columns, [census]), [census]
+    )
     setup = unpack(rows[SETUP_KEY], Setup)
     plan, lineage = setup.plan, Lineage(setup.plan.tensors, rows, Effects())
     if plan.recipe.sample.shape != stock.sample.shape:

@@ -97,7 +97,8 @@ class Editions:
         """A class that turns up late takes a spare output of the model, if it has one."""
         plan = self.setup.plan
         classes = joined_classes(plan.schema.classes, names)[: math.prod(plan.output_shape)]
-        if plan.schema.classes not in ((), classes) and not self._reissuing:
+        is_open = plan.schema.classes and not plan.schema.classes_are_listed
+        if is_open and classes != plan.schema.classes and not self._reissuing:
             self._reissuing = True
             self._effects.work.append(Reissue(self.setup, classes))
 

@@ -9,7 +9,7 @@ from coordinator.lineage import KEPT_KEY, SNAPSHOT_KEY, VERSION_PREFIX, Lineage
 from coordinator.records import PROGRESS_KEY, SETUP_KEY, Progress
 from fedling.codec.decode import model_digest
 from fedling.compiler.export import export_model
-from fedling.data.spec import listed
+from fedling.data.spec import MAX_INPUT, listed
 from fedling.errors import FedlingError
 from fedling.machine import Effects, Saved
 from fedling.packing import pack, unpack
@@ -62,4 +62,5 @@ def _preprocessing(plan: Plan) -> dict[str, object]:
     spec = replace(plan.schema.spec, label=listed(plan.schema.spec.label))
     steps = {name: getattr(spec, name) for name in ("format", *_PREPROCESSING[spec.format])}
     scalings = {"inputs": plan.schema.inputs, "targets": plan.schema.targets}
+    steps |= {"clip": MAX_INPUT} if plan.schema.inputs else {}
     return steps | {name: scaling for name, scaling in scalings.items() if scaling}

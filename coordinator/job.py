@@ -38,6 +38,7 @@ _FORMAT_KEYS = {
     "images": ("pattern", "size", "colour"),
     "audio": ("pattern", "seconds", "mels", "max_hz"),
 }
+_HARMLESS_KEYS = "holdout", "stride", "decimal", "dates", "normal", "task"
 
 
 class Data(DataOptions, frozen=True):
@@ -206,16 +207,14 @@ class Job(Struct, frozen=True):
     @property
     def meaning(self) -> object:
         """What a model's inputs and outputs stand for. With another, it is another model."""
-        spec = replace(
-            self.spec,
-            holdout=0.1,
-            stride=1,
-            decimal="auto",
-            dates="auto",
-            normal=(),
-            task="classification",
-        )
-        return [spec, self.data.classes] if spec != DataSpec() or self.data.classes else None
+        spec, usual = self.spec, DataSpec()
+        plain: dict[str, object] = {key: getattr(usual, key) for key in _HARMLESS_KEYS}
+        for key in ("label", "features", "ignore", "time", "group"):
+            plain[key] = tuple(
+                key_of(c) if isinstance(c, str) else c for c in listed(getattr(spec, key))
+            )
+        spec = replace(spec, **plain)
+        return [spec, self.data.classes] if spec != usual or self.data.classes else None
 
     def recipe(self, sample: Sample) -> Recipe:
         training, decay = self.training, self.training.weight_decay

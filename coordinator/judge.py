@@ -1,7 +1,6 @@
 """Joins the devices' scores on their held-out data, and keeps the best version."""
 
 import math
-from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -84,12 +83,13 @@ class Judge:
         return best
 
     def _beats_the_best(self, newest: Standing) -> bool:
-        """On the devices that scored both, so that it cannot win by who was absent."""
-        both = newest.scores.keys() & self._best.scores.keys()
+        """On the devices that scored both on the same samples, so that it cannot win by who was
+        absent, or lose to an easier day. Once all their samples have changed, it begins anew."""
+        new, old = newest.scores, self._best.scores
+        both = new.keys() & old.keys()
+        alike = {name for name in both if new[name].mark == old[name].mark}
 
-        def rating(standing: Standing, names: Collection[str]) -> tuple[float, ...]:
-            return badness(
-                self._job.task, joined([standing.scores[name] for name in names or standing.scores])
-            )
+        def rating(scores: dict[str, Score]) -> tuple[float, ...]:
+            return badness(self._job.task, joined([scores[name] for name in alike or scores]))
 
-        return not self._best.scores or rating(newest, both) < rating(self._best, both)
+        return not old or bool(both and not alike) or rating(new) < rating(old)

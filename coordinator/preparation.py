@@ -1,8 +1,10 @@
 """Before a job is compiled, the devices tell the shape of a sample, and what their data holds."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from coordinator.device import Device
 from coordinator.gate import Gate
@@ -14,6 +16,9 @@ from fedling.machine import Effects, Event, Work
 from fedling.packing import digest, pack
 from fedling.plan.format import Sample
 from fedling.protocol.messages import Census
+
+READING_S = 1800.0
+"""How long devices that have read their data wait for one that has not."""
 
 
 @dataclass(frozen=True)
@@ -30,49 +35,74 @@ class Prepared(Event):
 
 @dataclass(frozen=True)
 class Rejected(Event):
-    """The model takes no such sample."""
+    """The model takes no such data."""
 
-    sample: Sample
+    work: Prepare
     reason: str
+
+
+class _Vote(NamedTuple):
+    sample: Sample
+    columns: tuple[Column, ...]
+    named_classes: bool
 
 
 class Preparation:
     """Tries the commonest shape and columns first."""
 
     def __init__(self, job: Job, gate: Gate, effects: Effects) -> None:
-        self._gate, self._asked = gate, digest(pack(job.spec))
         self._job, self._effects, self._gathering = job, effects, Gathering(effects)
-        self._rejections: dict[Sample | None, str] = {}
-        self._compiling = False
+        self._gate, self._asked = gate, digest(pack(job.spec))
+        self._rejected: dict[str, tuple[object, str]] = {}
+        self._tried: dict[str, tuple[Sample, Census]] = {}
+        self._patient_until_s = math.inf
 
     def on_rejected(self, rejected: Rejected) -> None:
-        self._compiling, self._rejections[rejected.sample] = False, rejected.reason
+        """A device is tried again once it tells of other data."""
+        for name, told in self._tried.items():
+            if told[0] == rejected.work.sample:
+                self._rejected[name] = told, rejected.reason
+        self._tried = {}
 
     def advance(self, devices: Collection[Device], now_s: float) -> None:
-        votes, censuses, reading = Counter[tuple[Sample, tuple[Column, ...]]](), [], False
+        ready, reading = {}, False
         for device in devices:
-            # A device that still holds another job has not looked at its data afresh.
-            profile = device.record.profile if device.present and not device.job else None
-            census = (
-                profile.census
-                if profile and profile.census and profile.census.asked == self._asked
-                else None
+            told, (refused, reason) = (
+                self._told_by(device),
+                self._rejected.get(device.name, (0, "")),
             )
-            sample = profile.sample if profile and census else None
-            device.misfit = self._rejections.get(sample, "")
+            device.misfit = reason if told == refused else ""
             if device.misfit:
                 device.note_problem()
-            elif sample and census and not device.problem:
-                votes[sample, census.columns] += 1
-                censuses.append(census)
+            elif told and not device.problem:
+                ready[device.name] = told
             elif device.present and not device.problem:
                 reading |= not self._gate.is_silent(device.name, now_s)
         # A slow reader may hold classes that no other has.
-        if self._compiling or (reading and any(c.classes or c.inputs for c in censuses)):
-            return
+        if reading and any(census.classes or census.inputs for _, census in ready.values()):
+            self._patient_until_s = min(self._patient_until_s, now_s + READING_S)
+            if now_s < self._patient_until_s:
+                return
         able = sum(not device.problem for device in devices)
-        if self._gathering.complete(votes.total(), able, quorum_of(self._job, able), now_s):
-            self._compiling = True
-            # A device that has more columns than are chosen can still take part.
-            sample, columns = max(votes, key=lambda vote: (votes[vote], -len(vote[1])))
-            self._effects.work.append(Prepare(sample, columns, censuses))
+        if not self._tried and self._gathering.complete(
+            len(ready), able, quorum_of(self._job, able), now_s
+        ):
+            self._tried = ready
+            self._start(ready.values())
+
+    def _told_by(self, device: Device) -> tuple[Sample, Census] | None:
+        """A device that still holds another job has not looked at its data afresh."""
+        profile = device.record.profile if device.present and not device.job else None
+        if profile and profile.sample and profile.census and profile.census.asked == self._asked:
+            return profile.sample, profile.census
+        return None
+
+    def _start(self, told: Collection[tuple[Sample, Census]]) -> None:
+        votes = Counter(_Vote(sample, c.columns, bool(c.classes)) for sample, c in told)
+        # In a tie, a device that lacks a column says so, where the loss of a feature would not.
+        chosen = max(votes, key=lambda vote: (votes[vote], len(vote.columns)))
+        if unused := {column for vote in votes for column in vote.columns} - {*chosen.columns}:
+            names = ", ".join(sorted(map(str, unused)))
+            self._effects.notes.append(f"left out, since most devices lack them: {names}")
+        censuses = [census for _, census in told if bool(census.classes) == chosen.named_classes]
+        self._effects.work.append(Prepare(chosen.sample, chosen.columns, censuses))

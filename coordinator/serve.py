@@ -3,9 +3,11 @@
 import itertools
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -16,7 +18,7 @@ from coordinator.fleet import Registry
 from coordinator.history import History
 from coordinator.job_file import JobFile
 from coordinator.machine import CoordinatorMachine, Enrolled
-from coordinator.records import SETUP_KEY
+from coordinator.records import PROGRESS_KEY, SETUP_KEY
 from coordinator.workshop import Workshop
 from fedling.compiler.errors import SampleError
 from fedling.files import locked
@@ -24,7 +26,7 @@ from fedling.loop import Loop
 from fedling.machine import Effects, Saved
 from fedling.packing import pack, unpack
 from fedling.protocol.topics import COORDINATOR
-from fedling.store import Store
+from fedling.store import Store, exists, read_rows
 from fedling.transport.hub import Hub
 from fedling.transport.link import Link
 
@@ -67,6 +69,7 @@ def open_job(job_file: JobFile, workshop: Workshop) -> Store:
 
     A model that fails to compile leaves the saved job as it is.
     """
+    _bring_back(job_file, workshop)
     store = Store(job_file.store)
     row = store.load().get(SETUP_KEY)
     old = unpack(row, Setup) if row else None
@@ -106,9 +109,25 @@ def _compile(job_file: JobFile, workshop: Workshop, old: Setup | None) -> dict[s
 
 def _set_aside(job_file: JobFile) -> None:
     folder = job_file.store.parent
-    places = (folder.with_name(f"{folder.name}.{n}") for n in itertools.count(1))
-    place = folder.rename(next(place for place in places if not place.exists()))
+    place = folder.rename(folder.with_name(f"{folder.name}.{len(_earlier_jobs(folder)) + 1}"))
     log.warning("the model has changed, so a new job begins; the last one is kept in %s", place)
+
+
+def _bring_back(job_file: JobFile, workshop: Workshop) -> None:
+    """An edit that is undone before the new job has had a round costs nothing."""
+    store, earlier = job_file.store, _earlier_jobs(job_file.store.parent)
+    if not (earlier and exists(store)) or read_rows(store, PROGRESS_KEY):
+        return
+    row = read_rows(earlier[-1] / store.name, SETUP_KEY).get(SETUP_KEY)
+    if row and (last := unpack(row, Setup)).source == workshop.source_of(last.files):
+        shutil.rmtree(store.parent)
+        earlier[-1].rename(store.parent)
+        log.info("the model is as it was, so the job in %s carries on", earlier[-1])
+
+
+def _earlier_jobs(folder: Path) -> list[Path]:
+    places = (folder.with_name(f"{folder.name}.{n}") for n in itertools.count(1))
+    return list(itertools.takewhile(Path.exists, places))
 
 
 def _is_finished(job_file: JobFile, saved: Saved) -> bool:

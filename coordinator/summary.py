@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from coordinator import records
-from coordinator.job import Job
+from coordinator.job import MAX_SCORING_GAP, Job
 from coordinator.records import Cost, DeviceRecord, Progress, Pulse, RoundRecord
 from fedling.data.spec import Task
 from fedling.machine import Saved, rows_under
@@ -96,6 +96,10 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
         state, reason = ("finished", "") if ended else ("stopped", "run `fedling serve`")
     if ended and not job.ends_at(progress.version):
         reason = f"stopped early, after {progress.stale_rounds} rounds without a better version"
+    needs_scores = job.patience or job.task == "anomaly" or (job.data.holdout and not job.data.test)
+    overdue = state == "finished" or progress.version > 2 * (job.evaluate_every or MAX_SCORING_GAP)
+    if needs_scores and overdue and not progress.scored and not reason:
+        reason = "no device has enough held-out data to score the model"
     tested = progress.evaluated > 0 and (
         bool(job.data.test) or progress.evaluated >= progress.scored
     )

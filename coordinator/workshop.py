@@ -3,13 +3,14 @@
 torch is imported only to compile, so a restart with an unchanged model never loads it.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from coordinator.agreement import agreed, candidates, check_outputs
+from coordinator.agreement import agreed, candidates, fitted_to_outputs
 from coordinator.budget import delta_limit_bytes
 from coordinator.editions import Economize, Economized, Edition, Reissue, Reissued, Setup
 from coordinator.evaluation import Evaluator
@@ -34,6 +35,7 @@ from fedling.machine import Entropy, Event, Work
 from fedling.packing import digest, pack
 from fedling.plan.format import PLAN_FORMAT, Plan, Sample, Weights
 from fedling.plan.memory import need_mib
+from fedling.protocol.messages import Census
 from fedling.protocol.signed_plan import open_plan, sign_plan, verifying_key
 
 if TYPE_CHECKING:
@@ -89,9 +91,9 @@ class Workshop:
         if isinstance(work, Prepare):
             try:
                 schema = agreed(self._job, work.sample, work.columns, work.censuses)
-                return Prepared(self.prepare(work.sample, schema))
+                return Prepared(self.prepare(work.sample, schema, work.censuses))
             except SampleError as error:
-                return Rejected(work.sample, str(error))
+                return Rejected(work, str(error))
         if isinstance(work, Economize):
             return self._economize(work.setup, work.room_mib)
         if isinstance(work, Reissue):
@@ -114,10 +116,12 @@ class Workshop:
 
         load_function(*self._file.model)
 
-    def prepare(self, sample: Sample, schema: Schema | None = None) -> dict[str, bytes]:
+    def prepare(
+        self, sample: Sample, schema: Schema | None = None, censuses: Sequence[Census] = ()
+    ) -> dict[str, bytes]:
         """The rows with which a job begins."""
         model, plan, weights = self._fit(sample, schema or agreed(self._job, sample, (), ()))
-        check_outputs(plan)
+        plan = fitted_to_outputs(plan, censuses)
         delta_limit_bytes(self._job, plan.tensors)
         if (precision := self._job.training.precision) != "auto":
             plan = plan.narrowed([precision])

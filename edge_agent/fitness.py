@@ -12,7 +12,7 @@ from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
 from fedling.plan.memory import need_mib
 from fedling.protocol.backoff import backoff_s
-from fedling.protocol.messages import MAX_PROBLEM_CHARS, Profile
+from fedling.protocol.messages import Profile, printable
 
 CALIBRATION_KEY = "calibration"
 FIRST_REST_S = 2.0
@@ -96,8 +96,7 @@ class Fitness:
     def rest(self, problem: str, until_s: float) -> None:
         """The survey that follows the rest clears the problem, or finds it again."""
         self._surveyed, self.rests_until_s = False, until_s
-        printable = "".join(c if c.isprintable() else " " for c in problem[:MAX_PROBLEM_CHARS])
-        self.profile = replace(self.profile, problem=printable)
+        self.tell(problem=printable(problem))
 
     def forget(self) -> None:
         """What held for the last plan says nothing of the next."""

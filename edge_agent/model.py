@@ -75,22 +75,16 @@ class Model:
         if (rows := model_rows(self._place)) == self._rows:
             return self._inference
         # If the agent has only added versions, only those are decoded.
-        kept = self._rows and all(
-            rows.get(key) == row for key, row in self._rows.items() if key != THRESHOLD_KEY
-        )
-        known, self._rows = self._rows if kept else {}, {}
+        known, self._rows = {k: v for k, v in self._rows.items() if k != THRESHOLD_KEY}, {}
         if PLAN_KEY not in rows:
             raise FedlingError(NO_MODEL)
-        plan = self._inference.plan if kept else open_plan(rows[PLAN_KEY], rows[FLEET_KEY])
-        if not kept:
-            self._replica = Replica(plan.tensors, {}, Effects())
-        self._replica.replay(
-            row
-            for key, row in rows_under(rows, MODEL_PREFIX).items()
-            if MODEL_PREFIX + key not in known
-        )
+        if not (known and known.items() <= rows.items()):
+            known, self._plan = {}, open_plan(rows[PLAN_KEY], rows[FLEET_KEY])
+            self._replica = Replica(self._plan.tensors, {}, Effects())
+        added = {key: row for key, row in rows.items() if key not in known}
+        self._replica.replay(rows_under(added, MODEL_PREFIX).values())
         if not self._replica.version:
             raise FedlingError(NO_MODEL)
-        run = Predictor(plan, self._resources).load(self._replica.weights)
+        run = Predictor(self._plan, self._resources).load(self._replica.weights)
         self._rows = rows
-        return Inference(plan, self._replica.version, run, saved_threshold(rows))
+        return Inference(self._plan, self._replica.version, run, saved_threshold(rows))

@@ -112,7 +112,8 @@ class Workshop:
         unscored = (
             {NO_ROOM: len(data.held)} if data.held and scoring_need_mib(plan) > room_mib else {}
         )
-        census = checked(Census(classes=data.unknown_classes)) if data.unknown_classes else None
+        unknown = dict.fromkeys(data.unknown_classes, 0)
+        census = checked(Census(classes=unknown)) if unknown else None
         self._findings = Findings(data.skipped | unscored, census)
         data.require(data.train)
         return data

@@ -43,12 +43,10 @@ class Inference:
     threshold: float | None
 
     def of_sample(self, sample: ArrayLike) -> Prediction:
-        x, spec = features_of(sample, self.plan.schema.spec), self.plan.schema.spec
-        if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+        x = features_of(sample, self.plan.schema.spec)
+        if x.dtype.kind not in "biuf" or not (np.abs(x) <= np.finfo(np.float32).max).all():
             raise DataError("a sample must hold finite numbers")
-        return self._predictions(
-            x[None].astype(np.float32) if spec.format == "table" else x[None], [(None, None)]
-        )[0]
+        return self._predictions(x[None], [(None, None)])[0]
 
     def of_files(self, path: Path, skipped: Counter[str]) -> Iterator[Prediction]:
         samples = _samples(Source(path), self.plan.schema.spec, skipped)

@@ -1,9 +1,11 @@
 """Scores a model on samples: a device's held-out ones, or the gateway's test set."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedling.data.dataset import Batch, Samples
 from fedling.data.scaling import unscaled
@@ -18,15 +20,16 @@ def score_of(
     model: Callable[[Array], Array], plan: Plan, samples: Samples, positions: Array
 ) -> Score:
     """It is empty if an output is not finite."""
-    total = Score()
+    total, mark = Score(), 0
     for batch in batches_of(plan, samples, positions):
+        mark = zlib.crc32(batch.y.tobytes(), zlib.crc32(batch.x.tobytes(), mark))
         with np.errstate(all="ignore"):
             sums, counts = _MEASURES[plan.recipe.task](model(batch.x), batch, plan)
         if not (np.abs(np.add(total.sums, sums)) < MAX_SUM).all():
             return Score()
         a, b, c, d = map(float, sums)
         total = joined([total, Score(0, len(batch.x), (a, b, c, d), counts)])
-    return total
+    return replace(total, mark=mark % 2**16)  # Too short to tell anything of them.
 
 
 def batches_of(plan: Plan, samples: Samples, positions: Array) -> Iterator[Batch]:

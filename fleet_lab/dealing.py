@@ -1,6 +1,5 @@
 """Deals one data set out as a file or folder for each device."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +16,15 @@ from fedling.data.paths import marks_of
 from fedling.data.shelf import stock_of
 from fedling.data.sources import KINDS, Source
 from fedling.data.spec import DataSpec
+from fedling.data.stock import Stock
 from fedling.plan.format import Array
 from fleet_lab.split import split_rows
 
 STRETCHES_PER_DEVICE = 10
 """A series is cut this finely for a split by label."""
+
+Hand = Callable[[Path], Path]
+"""Writes one device's data in a folder, and returns its path."""
 
 
 @dataclass(frozen=True)
@@ -32,74 +35,28 @@ class Dealer:
     split: str
     seed: int
 
-    def hands(self, source: Source, spec: DataSpec) -> list[Callable[[Path], Path]]:
-        """For each device, a function that writes its data in a folder and returns the path."""
-        return (
-            self._files(source, spec)
-            if spec.format in ("images", "audio")
-            else self._rows(source, spec)
-        )
+    def hands(self, source: Source, spec: DataSpec) -> list[Hand]:
+        if spec.format in ("images", "audio"):
+            return self._files(source, spec)
+        stock = stock_of(source, spec)
+        rows = np.concatenate(list(stock.chunks()))
+        pieces = self.devices * (1 if self.split == "iid" else STRETCHES_PER_DEVICE)
+        units = rows * pieces // len(rows) if spec.ordered else rows
+        dealt = self._deal(_labels(stock, rows), stock.marks[rows]["group"], units)
+        if spec.format == "arrays":
+            return [partial(_write_arrays, stock, own) for own in dealt]
+        counts = [Counter(stock.skipped), *[Counter[str]()] * len(dealt)]
+        return [partial(_write_table, stock, *each) for each in zip(dealt, counts, strict=False)]
 
-    def _files(self, source: Source, spec: DataSpec) -> list[Callable[[Path], Path]]:
+    def _files(self, source: Source, spec: DataSpec) -> list[Hand]:
         root, names = source.root.absolute(), np.array(list(source.names(spec.format)), object)
         if not len(names):
             raise DataError(f"no samples in {source.path}: it holds no {KINDS[spec.format]} file")
         marks = [marks_of(root, name, spec) for name in names]
-        labels, groups = (
-            _numbered([key_of(m.get(kind, "")) for m in marks]) for kind in ("label", "group")
-        )
-
-        def link(rows: Array, folder: Path) -> Path:
-            for name in names[rows]:
-                # Without a pattern, the class folder must be seen to hold files itself.
-                place = (
-                    folder
-                    / "data"
-                    / (
-                        name
-                        if spec.pattern
-                        else re.sub(
-                            r"(?<=/)(.*)", lambda m: m[1].replace("/", "%2F"), name, count=1
-                        )
-                    )
-                )
-                place.parent.mkdir(parents=True, exist_ok=True)
-                place.symlink_to(root / name)
-            return folder / "data"
-
-        return [partial(link, rows) for rows in self._deal(labels, groups, np.arange(len(names)))]
-
-    def _rows(self, source: Source, spec: DataSpec) -> list[Callable[[Path], Path]]:
-        stock = stock_of(source, spec)
-        rows = np.concatenate(list(stock.chunks()))
-        y, marks, named = stock.y[rows], stock.marks[rows], stock.layout.named
-        y = np.nan_to_num(y[:, 0], nan=NO_LABEL).astype(np.int32) if named else y
-        pieces = self.devices * (1 if self.split == "iid" else STRETCHES_PER_DEVICE)
-        units = rows * pieces // len(rows) if spec.ordered else rows
-
-        def write_arrays(chosen: Array, _first: bool, folder: Path) -> Path:
-            x, labels = (
-                stock.x[chosen],
-                np.array([*stock.names, ""])[y[chosen]] if named else y[chosen],
-            )
-            arrays: dict[str, Any] = {"x": x.astype(np.int32) if stock.whole_numbers else x}
-            if named or not np.isnan(labels).all():
-                arrays["y"] = labels
-            np.savez(folder / "data.npz", **arrays)
-            return folder / "data.npz"
-
-        def write_table(chosen: Array, first: bool, folder: Path) -> Path:
-            x, own, names = stock.x[chosen], marks[chosen], stock.names if named else None
-            depth, tickets = _cut(chosen, own, spec, x) if spec.ordered else (None, None)
-            block = Block(
-                x, y[chosen], names, stock.layout.columns, None, depth, own["group"], tickets
-            )
-            write_dealt(folder / f"data{SUFFIX}", block, Counter(stock.skipped if first else {}))
-            return folder / f"data{SUFFIX}"
-
-        write = write_table if spec.format == "table" else write_arrays
-        dealt = self._deal(y, marks["group"], units)
-        return [partial(write, chosen, index == 0) for index, chosen in enumerate(dealt)]
+        labels = _numbered([key_of(each.get("label", "")) for each in marks])
+        groups = _numbered([key_of(each.get("group", "")) for each in marks])
+        dealt = self._deal(labels, groups, np.arange(len(names)))
+        return [partial(_link_files, root, names[own], spec) for own in dealt]
 
     def _deal(self, y: Array, groups: Array, otherwise: Array) -> list[Array]:
         """The rows of a unit go to one device, by the label of its last."""
@@ -114,20 +71,48 @@ class Dealer:
         return np.split(order, np.cumsum(np.bincount(owners[units]))[:-1])
 
 
-def _cut(rows: Array, marks: Array, spec: DataSpec, x: Array) -> tuple[Array, Array]:
+def _link_files(root: Path, names: Array, spec: DataSpec, folder: Path) -> Path:
+    for name in names:
+        # Without a pattern, a class folder must be seen to hold files itself.
+        top, slash, rest = name.partition("/")
+        place = folder / "data" / (name if spec.pattern else top + slash + rest.replace("/", "%2F"))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.symlink_to(root / name)
+    return folder / "data"
+
+
+def _write_arrays(stock: Stock, rows: Array, folder: Path) -> Path:
+    x, y = stock.x[rows], _labels(stock, rows)
+    arrays: dict[str, Any] = {"x": x.astype(np.int32) if stock.whole_numbers else x}
+    if not np.isnan(y).all():
+        arrays["y"] = np.array([*stock.names, ""])[y] if stock.layout.named else y
+    np.savez(folder / "data.npz", **arrays)
+    return folder / "data.npz"
+
+
+def _write_table(stock: Stock, rows: Array, skipped: Counter[str], folder: Path) -> Path:
+    x, marks, layout = stock.x[rows], stock.marks[rows], stock.layout
+    depth, tickets = _cut(rows, marks, stock.spec.span, x) if stock.spec.ordered else (None, None)
+    labels = _labels(stock, rows), stock.names if layout.named else None
+    block = Block(x, *labels, layout.columns, None, depth, marks["group"], tickets)
+    write_dealt(file := folder / f"data{SUFFIX}", block, skipped)
+    return file
+
+
+def _labels(stock: Stock, rows: Array) -> Array:
+    y = stock.y[rows]
+    return np.nan_to_num(y[:, 0], nan=NO_LABEL).astype(np.int32) if stock.layout.named else y
+
+
+def _cut(rows: Array, marks: Array, span: int, x: Array) -> tuple[Array, Array]:
     """The depth and tickets of rows that were cut from their series. Each stretch is a new one."""
-    apart = np.diff(rows, prepend=-2) != 1
-    begins = (
-        apart
-        | (np.diff(marks["group"], prepend=0) != 0)
-        | (np.diff(marks["ticket"].astype(np.int64), prepend=0) > 0)
-    )
+    begins = np.diff(rows, prepend=-2) != 1
+    begins |= np.diff(marks["group"], prepend=0) != 0
+    begins |= np.diff(marks["ticket"].astype(np.int64), prepend=0) > 0
     firsts, series = np.flatnonzero(begins), np.cumsum(begins) - 1
     places, lengths = np.arange(len(rows)) - firsts[series], np.bincount(series)[series]
-    salts = np.array([hash_of(x[first].tobytes()) for first in firsts])
-    return np.minimum(marks["depth"], places), tail_tickets(
-        places, lengths, spec.span, salts[series]
-    )
+    salts = np.array([hash_of(x[first].tobytes()) for first in firsts])[series]
+    return np.minimum(marks["depth"], places), tail_tickets(places, lengths, span, salts)
 
 
 def _numbered(values: Array | list[str]) -> Array:

@@ -6,7 +6,7 @@ import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import invalidate_caches
 from itertools import count
 from pathlib import Path
@@ -104,7 +104,8 @@ def _importing_from(folder: Path) -> Iterator[None]:
             if name.partition(".")[0] in siblings:
                 del sys.modules[name]
         sys.dont_write_bytecode = wrote_bytecode
-        sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
+        with suppress(ValueError):  # The folder may have been on the path before, too.
+            sys.path.remove(str(folder))
 
 
 def _is_sibling(name: str, folder: Path) -> bool:

@@ -52,14 +52,12 @@ def holds_labels(name: str) -> bool:
 
 def partner_of(file: Path) -> Path | None:
     """train_y.npy for train_x.npy, and the labels of an IDX file of images."""
-
-    def stem(name: str, word: re.Pattern[str]) -> str:
-        return IDX_NAME.sub("", word.sub("", name)).lower()
-
-    if file.suffix.lower() == ".npz":
+    if file.suffix.lower() == ".npz" or not _X_WORD.search(file.name):
         return None
-    others = (other for other in sorted(file.parent.iterdir()) if holds_labels(other.name))
-    return next((o for o in others if stem(o.name, _Y_WORD) == stem(file.name, _X_WORD)), None)
+    name = re.sub(r"idx\d", "idx1", file.name)
+    words = ("y", "Y", "labels", "Labels", "targets")
+    partners = (file.with_name(_X_WORD.sub(word, name)) for word in words)
+    return next(filter(Path.exists, partners), None)
 
 
 def read_arrays(file: Path, reading: Reading) -> Iterator[Block]:
@@ -80,7 +78,9 @@ def read_arrays(file: Path, reading: Reading) -> Iterator[Block]:
         raise DataError(f"{file} does not fit in memory; save it in C order") from None
     except (OSError, *_DAMAGE) as error:
         kind = ".npz file" if file.suffix.lower() == ".npz" else ".npy or IDX file, or pair,"
-        raise DataError(f"{file} is not a readable {kind} of numbers: {error}") from None
+        # numpy's own text may quote the file.
+        cause = getattr(error, "strerror", None) or "it is damaged, cut short or of another kind"
+        raise DataError(f"{file} is not a readable {kind} of numbers: {cause}") from None
 
 
 def array_block(x: Array, y: Array | None, reading: Reading, where: str, first: int = 0) -> Block:
@@ -101,6 +101,8 @@ def array_block(x: Array, y: Array | None, reading: Reading, where: str, first: 
         )
     if y.dtype.kind in "US":
         names, codes = np.unique(np.char.strip(y.ravel().astype(str)), return_inverse=True)
+        if np.char.isdecimal(names).all():
+            return Block(x, names.astype(float)[codes], lines=lines)
         return Block(
             x, np.where(names[codes] == "", NO_LABEL, codes), tuple(map(str, names)), lines=lines
         )
@@ -157,7 +159,7 @@ def _npy(file: IO[bytes]) -> _Stream:
     )
     shape, by_columns, dtype = read_header(file)
     if dtype.hasobject:
-        raise ValueError("it holds Python objects; save numbers, or text with astype(str)")
+        raise OSError(0, "it holds Python objects; save numbers, or text with astype(str)")
     if by_columns:
         whole = _Stream(file, shape[::-1], dtype).take(shape[-1]).T
         file = io.BytesIO(whole.tobytes())

@@ -2,12 +2,16 @@
 coordinator's half joins the summaries. No sample is among them."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
-from fedling.data.blocks import DataError
+from fedling.data.blocks import BLOCK_BYTES, DataError
 from fedling.data.dataset import is_faulty, missing_labels, why_empty
+from fedling.data.names import key_of
 from fedling.data.selection import Selection
 from fedling.data.spec import Scaling
 from fedling.data.stock import Stock
@@ -18,33 +22,61 @@ from fedling.protocol.messages import Census, Moments
 MIN_ROWS = 10
 """The mean and variance of fewer would say too much of each."""
 
+WILD = 20
+"""In lengths of the range that holds 98% of a column."""
+
+MAX_FRACTIONS = 10
 MAX_CENSUS_BYTES = 36_000
 CONSTANT = 1e-7
 """A column that varies by less than this much of its size is not stretched."""
 
 
 def take_census(stock: Stock, asked: bytes) -> Census:
-    spec, layout = stock.spec, stock.layout
+    spec, inputs, targets = stock.spec, None, None
     chosen = Selection(
         stock, spec.holdout, lambda y: missing_labels(y, stock), lambda y: is_faulty(y, stock)
     )
     if not chosen.train:
-        raise DataError(why_empty(stock, stock.skipped))
-    inputs, targets, codes, rows_seen = list[Moments](), list[Moments](), set[float](), 0
-    for rows in stock.chunks(2 * layout.rows["x"].itemsize):
-        if layout.named and spec.task == "classification":
-            codes.update(np.unique(_complete(stock.y[rows])).tolist())
-        if spec.format in ("table", "audio") and len(rows := rows[chosen.trains_on(rows)]):
-            x, rows_seen = stock.x[rows], rows_seen + len(rows)
-            x = x.swapaxes(2, 3).reshape(-1, spec.mels) if spec.format == "audio" else x
-            inputs = _joined([*inputs, _moments(x)])
-            if spec.task == "regression" and len(y := _complete(stock.y[rows])):
-                targets = _joined([*targets, _moments(y)])
-    shared = (
-        m[0] if m and min(rows_seen, m[0].count) >= MIN_ROWS else None for m in (inputs, targets)
-    )
-    classes = tuple(stock.names[int(code)] for code in sorted(codes))
-    return checked(Census(asked, layout.columns, classes, *shared))
+        raise DataError(why_empty(stock, Counter(stock.skipped) + chosen.skipped))
+    if spec.format in ("table", "audio"):
+        inputs = _summary(stock, chosen, partial(_features, stock))
+    if spec.format == "table" and spec.task == "regression":
+        targets = _summary(stock, chosen, lambda rows: _complete(stock.y[rows]))
+    classes = _classes(stock) if stock.layout.named and spec.task == "classification" else {}
+    return checked(Census(asked, stock.layout.columns, classes, inputs, targets))
+
+
+def _classes(stock: Stock) -> dict[str, int]:
+    labels = (_complete(stock.y[rows]).ravel().astype(int) for rows in stock.chunks())
+    counts = sum(np.bincount(some, minlength=len(stock.names)) for some in labels)
+    classes = {name: int(n) for name, n in zip(stock.names, np.asarray(counts), strict=True) if n}
+    fractions = sum(bool(re.fullmatch(r"-?\d*[.,]\d+", key_of(name))) for name in classes)
+    if fractions > min(MAX_FRACTIONS, max(sum(classes.values()) / 2, 2)):
+        raise DataError("its labels are measured values, and not classes; set task: regression")
+    return classes
+
+
+def _summary(
+    stock: Stock, chosen: Selection, values_of: Callable[[Array], Array]
+) -> Moments | None:
+    """Of the training rows, less any with a value far outside the rest of its column."""
+    row_bytes = 2 * stock.layout.rows["x"].itemsize
+    count = min(len(chosen.train), max(BLOCK_BYTES // row_bytes, 100), 5000)
+    typical = values_of(chosen.train[np.arange(count) * len(chosen.train) // count])
+    low, high = np.quantile(typical.astype(float), [0.01, 0.99], 0, method="nearest")
+    reach = np.where(high > low, WILD * (high - low), np.inf)
+    total, seen = list[Moments](), 0
+    for rows in stock.chunks(row_bytes):
+        values, seen = values_of(rows := rows[chosen.trains_on(rows)]), seen + len(rows)
+        if len(values := values[((low - reach <= values) & (values <= high + reach)).all(1)]):
+            total = _joined([*total, _moments(values)])
+    return total[0] if total and min(seen, total[0].count) >= MIN_ROWS else None
+
+
+def _features(stock: Stock, rows: Array) -> Array:
+    """A recording gives a row for each frame."""
+    x = stock.x[rows]
+    return x.swapaxes(2, 3).reshape(-1, stock.spec.mels) if stock.spec.format == "audio" else x
 
 
 def checked(census: Census) -> Census:

@@ -10,12 +10,13 @@ from fedling.data.blocks import DataError
 from fedling.data.names import key_of
 from fedling.data.scaling import model_inputs, scaled
 from fedling.data.selection import Runs, Selection
-from fedling.data.spec import DataSpec, counted, listed
+from fedling.data.spec import MAX_TARGET, DataSpec, counted, listed
 from fedling.data.stock import Stock
 from fedling.plan.format import Array, Plan
 
 USUAL_NORMAL = "0", "normal", "ok", "good", "healthy", "false", "no"
 UNLABELLED, UNKNOWN_CLASS = "samples without a label", "samples of a class that the model lacks"
+WILD_TARGET = f"samples with a target over {MAX_TARGET} standard deviations out"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Dataset:
         chosen = Selection(stock, share, self._unusable, lambda y: is_faulty(y, stock))
         self.skipped = dict(Counter(stock.skipped) + chosen.skipped)
         self.train, self.held = Samples(self, chosen.train), Samples(self, chosen.held)
-        self.unknown_classes = tuple(stock.names[code] for code in sorted(self._unknown))
+        self.unknown_classes = [stock.names[code] for code in sorted(self._unknown)]
 
     def require(self, samples: "Samples") -> None:
         if not samples:
@@ -63,6 +64,10 @@ class Dataset:
 
     def _unusable(self, y: Array) -> dict[str, Array]:
         reasons = missing_labels(y, self.stock)
+        if targets := self.plan.schema.targets:
+            return reasons | {
+                WILD_TARGET: np.asarray((abs(scaled(y, targets)) > MAX_TARGET).any(1))
+            }
         if self.plan.recipe.task != "classification":
             return reasons
         if self.stock.layout.named:
@@ -110,8 +115,6 @@ def why_empty(stock: Stock, skipped: dict[str, int]) -> str:
     causes = [f"skipped {counted(skipped)}"] * bool(skipped)
     if stock.spec.span > 1:
         causes.append(f"a sample needs {stock.spec.span} rows of one series, with no gap")
-    if stock.spec.task == "anomaly":
-        causes.append("only samples whose label is in data.normal are trained on")
     return "; ".join(["no usable samples", *causes])
 
 
@@ -132,5 +135,11 @@ def _check_shapes(stock: Stock, plan: Plan) -> None:
         raise DataError("x holds fractions or uint8, but the model takes int64 indices")
     if plan.recipe.task == "regression" and stock.layout.y_shape != (outputs,):
         raise DataError(f"y has rows of shape {stock.layout.y_shape}, not {plan.output_shape}")
-    if plan.recipe.task == "classification" and stock.layout.named and not plan.schema.classes:
-        raise DataError("y holds names, and this job's labels are numbers; list data.classes")
+    schema, named = plan.schema, stock.layout.named
+    if (
+        plan.recipe.task == "classification"
+        and named != bool(schema.classes)
+        and not schema.classes_are_listed
+    ):
+        own, fleets = ("names", "numbers") if named else ("numbers", "names")
+        raise DataError(f"y holds {own}, and this job's labels are {fleets}; list data.classes")

@@ -1,15 +1,16 @@
 """The `images` format: photos of any size, colour mode and orientation, as uint8 (C, H, W)."""
 
+import heapq
+import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 
 import numpy as np
 from msgspec.structs import replace
 from PIL import ExifTags, Image, ImageOps
 
-from fedling.data.blocks import DataError, Reading
+from fedling.data.blocks import DataError, Reading, hash_of
 from fedling.data.spec import DataSpec
 from fedling.plan.format import Array
 
@@ -24,7 +25,9 @@ _TOO_LARGE = MemoryError, Image.DecompressionBombError
 def settled(spec: DataSpec, files: Iterable[str]) -> DataSpec:
     """Small images of one size keep it, and grey ones stay grey."""
     sizes, bases = Counter[tuple[int, int]](), set[str]()
-    for file in islice(files, LOOKED_AT):
+    for file in heapq.nsmallest(
+        LOOKED_AT, files, lambda file: hash_of(os.fsencode("/".join(file.split("/")[-2:])))
+    ):
         with suppress(*_DAMAGE, *_TOO_LARGE), Image.open(file, formats=FORMATS) as image:
             sizes[image.height, image.width] += 1
             bases.add(Image.getmodebase(image.mode))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedling.data.spec import Scaling
+from fedling.data.spec import MAX_INPUT, Scaling
 from fedling.plan.format import Array, Plan
 
 
@@ -10,15 +10,19 @@ def model_inputs(x: Array, plan: Plan) -> Array:
     if x.dtype == np.uint8:
         return x / np.float32(255)
     x = x.astype(plan.recipe.sample.dtype, copy=False)
+    if plan.schema.inputs is None:
+        return x
     # A recording's statistics are for each band, and a table's for each column.
-    return scaled(x, plan.schema.inputs, (-1, 1) if plan.schema.spec.format == "audio" else (-1,))
+    shape = (-1, 1) if plan.schema.spec.format == "audio" else (-1,)
+    return scaled(x, plan.schema.inputs, shape).clip(-MAX_INPUT, MAX_INPUT)
 
 
 def scaled(values: Array, scaling: Scaling | None, shape: tuple[int, ...] = (-1,)) -> Array:
     if scaling is None:
         return values
     mean, std = np.array([scaling.mean, scaling.std], np.float32).reshape(2, *shape)
-    result: Array = (values - mean) / std
+    with np.errstate(over="ignore"):
+        result: Array = (values - mean) / std
     return result
 
 

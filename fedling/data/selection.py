@@ -1,7 +1,7 @@
 """Which rows end a sample, and which samples are held out from training.
 
-A sample is held out if its ticket is under a bound. A file that grows or arrives can only lower
-the tickets' bound or move a series' tail forward, so what was trained on stays so.
+A sample is held out if its ticket is under a bound. A file that is appended to or arrives only
+lowers that bound or moves a series' tail forward, so what was trained on stays so.
 """
 
 from collections import Counter
@@ -18,6 +18,7 @@ MIN_GROUPS = 5
 
 MIN_HELD, MAX_HELD = 3, 20_000
 MAX_EXCESS = 0.25
+FAULTS = "samples whose label is not in data.normal"
 
 Verdicts = Callable[[Array], dict[str, Array]]
 """For rows of `y`: masks of those that are of no use, by reason. One of "" is not counted."""
@@ -60,8 +61,7 @@ class Selection:
         self._field = "group" if _has_groups(stock) else "ticket"
         bounds = self._bounds_for(holdout) if 0 < holdout < 1 else [int(holdout * TICKETS)]
         for self._bound in bounds:
-            self._split()
-            most = (holdout + MAX_EXCESS) * (len(self.held) + len(self.train))
+            most = (holdout + MAX_EXCESS) * self._split()
             if self.train and len(self.held) <= most:
                 break
 
@@ -71,13 +71,16 @@ class Selection:
         )
         return usual
 
-    def _split(self) -> None:
-        """No training sample shares a row with one that is held out."""
-        stride, back = self._stock.spec.stride, self._stock.spec.span - 1
+    def _split(self) -> int:
+        """No training sample shares a row with one that is held out. Returns the count of all."""
+        stride, back, count = self._stock.spec.stride, self._stock.spec.span - 1, 0
         self.train, self.held, self.skipped = Runs(stride), Runs(stride), Counter[str]()
         for ends in self._ends(self.skipped):
+            held, count = self._tickets(ends - back) < self._bound, count + len(ends)
             self.train.extend(ends[self.trains_on(ends)])
-            self.held.extend(ends[self._tickets(ends - back) < self._bound])
+            self.held.extend(ends[held])
+            self.skipped[FAULTS] += int(self._untrainable(self._stock.y[ends[~held]]).sum())
+        return count
 
     def _bounds_for(self, holdout: float) -> list[int]:
         """To be tried in turn. The least holds a few samples of the kind that is trained on."""

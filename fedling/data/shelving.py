@@ -2,15 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
-from typing import BinaryIO
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 
 from fedling.data.blocks import MAX_CLASSES, TICKETS, Block, DataError, hash_of
+from fedling.data.index import Index
 from fedling.data.names import key_of
 from fedling.data.stock import MARKS, Layout
+from fedling.files import give_to_folder_owner
 from fedling.plan.format import Array
+from fedling.protocol.messages import printable
+
+PARTS = "x", "y", "marks"
 
 GOLDEN = 2_654_435_769
 """Steps of this much of `TICKETS` fill the range evenly, however many are taken."""
@@ -20,52 +26,57 @@ MAX_EXACT = 2**24
 
 
 class Shelver:
-    def __init__(
-        self,
-        files: Mapping[str, BinaryIO],
-        rows: int,
-        layout: Layout | None,
-        first_file: str,
-        names: list[str],
-    ) -> None:
-        self._files, self.rows, self.layout, self.first_file = files, rows, layout, first_file
-        self._codes = {key_of(name): code for code, name in enumerate(names)}
-        self.names, self._tables = list(names), dict[tuple[str, ...], Array]()
+    def __init__(self, folder: Path, index: Index) -> None:
+        """It keeps the index's layout, names and count of rows up to date."""
+        self._folder, self._index = folder, index
+        self._codes = {key_of(name): code for code, name in enumerate(index.names)}
+        self._tables: dict[tuple[str, ...], Array] = {}
+        self._files = [(folder / part).open("ab", 2**18) for part in PARTS]
+        for part, file in zip(PARTS, self._files, strict=True):
+            give_to_folder_owner(folder / part)
+            file.truncate(index.size_bytes(part))
 
     def add(self, blocks: Iterable[Block], file: str) -> bool:
         """One file's. Returns whether its `x` could be indices."""
-        first, salt, whole = self.rows, 0, True
+        first, salt, whole = self._index.rows, 0, True
         for block in (block for block in blocks if len(block.x)):
-            count, scaled = len(block.x), block.x.dtype == np.uint8
-            whole = whole and not scaled and _could_index(block.x)
-            x = np.ascontiguousarray(block.x, np.uint8 if scaled else "<f4")
-            y = self._labels(block, file)
-            x_type, named = "uint8" if scaled else "<f4", block.names is not None
+            count, x_type = len(block.x), "uint8" if block.x.dtype == np.uint8 else "<f4"
+            whole = whole and x_type != "uint8" and _could_index(block.x)
+            x, y = np.ascontiguousarray(block.x, x_type), self._labels(block, file)
+            named = block.names is not None
             self._check(Layout(x_type, x.shape[1:], y.shape[1:], named, block.columns), file)
             # A row's ticket holds when its file grows or is renamed.
             salt, marks = salt or hash_of(x[:1].tobytes()), np.zeros(count, MARKS)
-            start = salt + (self.rows - first) * GOLDEN % TICKETS
+            start = salt + (self._index.rows - first) * GOLDEN % TICKETS
             drawn = np.arange(start, start + count * GOLDEN, GOLDEN)
             marks["ticket"] = drawn if block.tickets is None else block.tickets
             for name, given in (("depth", block.depth), ("group", block.groups)):
                 if given is not None:
                     marks[name] = given
-            for part, rows in (("x", x), ("y", y), ("marks", marks)):
-                self._files[part].write(rows.data if rows.size else b"")
-            self.rows += count
+            for part, rows in zip(self._files, (x, y, marks), strict=True):
+                part.write(rows.data if rows.size else b"")
+            self._index.rows += count
         return whole
 
-    def flush(self) -> None:
-        for file in self._files.values():
+    def save(self) -> None:
+        for file in self._files:
             file.flush()
             os.fsync(file.fileno())
+        self._index.save(self._folder)
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for file in self._files:
+                closing.push(file)
+            self.save()
 
     def _check(self, layout: Layout, file: str) -> None:
-        if self.layout is None:
-            self.layout, self.first_file = layout, file.encode(errors="replace").decode()
-        elif layout != self.layout:
+        index = self._index
+        if index.layout is None:
+            index.layout, index.first_file = layout, printable(file)
+        elif layout != index.layout:
             cure = "; list those to use in data.features" * bool(layout.columns)
-            raise DataError(f"{file} has {layout}, but {self.first_file} has {self.layout}{cure}")
+            raise DataError(f"{file} has {layout}, but {index.first_file} has {index.layout}{cure}")
 
     def _labels(self, block: Block, file: str) -> Array:
         if block.y is None:
@@ -87,15 +98,14 @@ class Shelver:
             )
         if not name:
             return np.nan
-        if (code := self._codes.setdefault(key_of(name), len(self.names))) == len(self.names):
-            if code >= MAX_CLASSES:
+        names = self._index.names
+        if (key := key_of(name)) not in self._codes:
+            if len(names) >= MAX_CLASSES:
                 raise DataError(f"{file} brings the classes to over {MAX_CLASSES:,}")
-            self.names.append(name)
-        return code
+            self._codes[key] = len(names)
+            names.append(name)
+        return self._codes[key]
 
 
 def _could_index(x: Array) -> bool:
-    return (
-        x.dtype.kind in "iu"
-        and -MAX_EXACT <= int(x.min(initial=0)) <= int(x.max(initial=0)) <= MAX_EXACT
-    )
+    return x.dtype.kind in "iu" and max(int(x.max(initial=0)), -int(x.min(initial=0))) <= MAX_EXACT

@@ -16,8 +16,9 @@ import numpy as np
 
 from fedling.data import arrays, dealt
 from fedling.data.blocks import Block, DataError, Reading
+from fedling.data.names import key_of
 from fedling.data.paths import lacks_label, marks_of, named_block
-from fedling.data.spec import DataSpec, Format
+from fedling.data.spec import DataSpec, Format, listed
 from fedling.plan.format import Array
 
 FILE_NAMES: dict[Format, re.Pattern[str]] = {
@@ -34,9 +35,8 @@ KINDS = {
 }
 LAB_MARKER = ".fedling-lab"
 
-_CLUTTER = re.compile(
-    r"\.|~\$|__MACOSX$|@eaDir$|lost\+found$|thumbs\.db$|(readme|licen[cs]e)(\.\w+)?$", re.I
-)
+_CLUTTER = re.compile(r"\.|~\$|__MACOSX$|@eaDir$|lost\+found$")
+_PAPERS = re.compile(r"thumbs\.db$|(readme|licen[cs]e)(\.(md|txt|rst))?$", re.IGNORECASE)
 _DRAFT = re.compile(r"\.(tmp|part|draft)$", re.IGNORECASE)
 
 
@@ -110,12 +110,21 @@ def features_of(sample: Any, spec: DataSpec) -> Array:
             from fedling.data.audio import features_in_memory
 
             return features_in_memory(sample, spec)
-    return np.asarray(sample)
+    if hasattr(sample, "columns"):  # A data frame's own order need not be the model's.
+        own = {key_of(str(name)): name for name in sample.columns}
+        wanted = [key_of(str(name)) for name in listed(spec.features)]
+        if lacking := [name for name in wanted if name not in own]:
+            raise DataError(f"the sample lacks the column {lacking[0]}")
+        sample = sample[[own[name] for name in wanted]] if wanted else sample
+    try:
+        return np.asarray(sample, np.float64 if spec.format == "table" else None)
+    except (TypeError, ValueError):
+        raise DataError("a sample must be numbers, in rows of equal length") from None
 
 
-def stamp_of(file: str | Path) -> tuple[int, int]:
+def stamp_of(file: str | Path) -> tuple[int, int, int]:
     status = os.stat(file)  # noqa: PTH116
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_mode
 
 
 def walk(
@@ -132,8 +141,12 @@ def walk(
         for entry in entries:
             if entry.name == LAB_MARKER:
                 return
-            if not _CLUTTER.match(entry.name) and (entry.is_file() or entry.is_dir()):
-                (folders if entry.is_dir() else files).append(entry.name)
+            if _CLUTTER.match(entry.name):
+                continue
+            if entry.is_dir():
+                folders.append(entry.name)
+            elif entry.is_file() and not _PAPERS.match(entry.name):
+                files.append(entry.name)
     yield from (prefix + name for name in sorted(files))
     for name in () if enough and any(map(enough.search, files)) else sorted(folders):
         yield from walk(f"{folder}/{name}", enough, f"{prefix}{name}/", (*above, real))

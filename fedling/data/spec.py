@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 Format = Literal["arrays", "table", "images", "audio"]
 Task = Literal["classification", "regression", "anomaly"]
 
+MAX_INPUT, MAX_TARGET = 30, 100
+"""In standard deviations. A sensor's error code would otherwise wreck a round."""
+
 Column = int | str
 """A name, or a position from 0. Negative positions count from the end."""
 
@@ -71,7 +74,7 @@ def counted(skipped: Mapping[str, int]) -> str:
 
 
 class Scaling(Struct, frozen=True):
-    """The model sees (value - mean) / std."""
+    """The model sees (value - mean) / std, and no input beyond `MAX_INPUT` either way."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -86,3 +89,4 @@ class Schema(Struct, frozen=True, omit_defaults=True):
     outputs: int | None = None
     inputs: Scaling | None = None
     targets: Scaling | None = None
+    classes_are_listed: bool = False

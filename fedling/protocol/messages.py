@@ -32,6 +32,12 @@ Sum = Annotated[float, Meta(ge=-MAX_SUM, le=MAX_SUM)]
 Name = Annotated[str, Meta(min_length=1, max_length=100)]
 ParcelKind = Literal["plan", "deltas", "snapshot"]
 Piece = Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)]
+Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_CHARS)]
+
+
+def printable(text: str) -> str:
+    """As a `Problem` may be sent."""
+    return "".join(c if c.isprintable() else " " for c in text[:MAX_PROBLEM_CHARS])
 
 
 class Record(Struct, frozen=True, array_like=True):
@@ -77,17 +83,17 @@ class Moments(Record, frozen=True):
 
 class Census(Record, frozen=True):
     """What a device's data holds, as read by the spec whose digest is `asked`. Once it has a plan,
-    it lists only the classes that the plan lacks."""
+    it names only the classes that the plan lacks, without counts."""
 
     asked: Digest = b""
     columns: tuple[Column, ...] = ()
-    classes: tuple[Name, ...] = ()
+    classes: dict[Name, Count] = {}
     inputs: Moments | None = None
     targets: Moments | None = None
 
 
 class Score(Record, frozen=True):
-    """How a version does on some samples, in figures that add up.
+    """How a version does on some samples, in figures that add up. `mark` changes with the samples.
 
     | Task           | sums                               | counts                             |
     | classification | loss                               | by class: true, predicted and both |
@@ -101,6 +107,7 @@ class Score(Record, frozen=True):
     counts: dict[
         Annotated[int, Meta(ge=-COUNTED_CLASSES, le=COUNTED_CLASSES)], tuple[Count, Count, Count]
     ] = {}
+    mark: Count = 0
 
 
 class Profile(Record, frozen=True):
@@ -115,10 +122,10 @@ class Profile(Record, frozen=True):
     sample: Sample | None = None
     precision: Precision | None = None
     steps_per_s: Annotated[float, Meta(ge=1e-6, le=1e9)] | None = None
-    problem: Annotated[str, Meta(max_length=MAX_PROBLEM_CHARS)] = ""
+    problem: Problem = ""
     room_mib: Annotated[int, Meta(ge=0, le=2**32)] | None = None
     choice: Choice = Choice()
-    skipped: Annotated[dict[Name, Count], Meta(max_length=32)] = {}
+    skipped: Annotated[dict[Problem, Count], Meta(max_length=32)] = {}
     census: Census | None = None
     score: Score | None = None
     threshold: float | None = None

@@ -65,3 +65,10 @@ def test_missing_file_suggests_a_neighbour(tmp_path):
     (tmp_path / "model.py").touch()
     with pytest.raises(CompileError, match=r"no such model file; did you mean 'model\.py'"):
         load_module(tmp_path / "modle.py", "build", seed=0)
+
+
+def test_a_folder_that_was_on_the_path_stays_on_it(tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text("import torch\nbuild = torch.nn.Identity")
+    monkeypatch.syspath_prepend(tmp_path)
+    load_module(tmp_path / "model.py", "build", 0)
+    assert sys.path.count(str(tmp_path)) == 1

@@ -98,6 +98,9 @@ def test_an_application_gets_each_new_model_while_a_small_board_trains_on_logs(p
     assert len(seen) >= 20
     assert len({(p.version, p.value) for p in seen}) == len({p.version for p in seen})
     assert seen[-1].value == pytest.approx(57, abs=12)
+    for wrong in ([[1e39]] * 4, [[1], [2, 3]]):
+        with pytest.raises(FedlingError, match="numbers"):
+            models[0].predict(wrong)
     with pytest.raises(FedlingError, match=r"shape \(4, 1\)"):
         models[0].predict([1, 2])
 

@@ -11,6 +11,7 @@ from support.jobs import points
 from coordinator.export import plan_and_model
 from fedling.errors import FedlingError
 from fedling.plan.runtime import Session
+from fedling.plan.trainer import Trainer
 
 LINEAR = """\
 import math
@@ -91,6 +92,42 @@ def test_too_few_outputs_are_refused_with_the_classes(start, tmp_path):
         start("rounds: 1\ndata: {format: images, size: 4}", outputs=2).finish()
 
 
+def test_a_stray_label_does_not_stop_the_job(start, tmp_path):
+    write_photos(tmp_path / "sites/barn", ["red", "green"])
+    write_photos(tmp_path / "sites/barn", ["blue"], 1)
+    summary = (fleet := start("rounds: 1\ndata: {format: images, size: 4}", outputs=2)).finish()
+    assert json.loads(metadata(fleet.model())["classes"]) == ["green", "red"]
+    assert summary.devices["barn"].skipped == {"samples of a class that the model lacks": 1}
+
+
+def test_numbered_and_named_labels_are_never_mixed(start, tmp_path):
+    x, y = points(90, seed=0).values()
+    for name, labels in {
+        "a": y,
+        "b": y.astype(str),
+        "c": np.array(["cat", "dog", "fox"])[y],
+    }.items():
+        (folder := tmp_path / "sites" / name).mkdir(parents=True)
+        np.savez(folder / "data.npz", x=x[y > 0], y=labels[y > 0])
+    summary = (fleet := start("rounds: 2", LINEAR.replace(", outputs", ""), outputs=3)).finish()
+    assert [device.updates_applied for device in summary.devices.values()] == [2, 2, 0]
+    assert "y holds names" in summary.devices["c"].last_error
+    assert "classes" not in metadata(fleet.model())
+
+
+def test_a_version_is_not_compared_with_one_scored_on_other_samples(simulate):
+    fleet = simulate("[{steps_per_s: 10}]", "rounds=8")
+    fleet.wait_for_round(4)
+    np.savez(fleet.scenario.data["d0"], x=points(300, 1)["x"], y=points(300, 9)["y"])
+    assert fleet.finish().best_round >= 4
+
+
+def test_status_says_when_nothing_can_be_scored(start, tmp_path):
+    write_photos(tmp_path / "sites/barn", ["red", "green"], 3)
+    summary = start("rounds: 2\ndata: {format: images, size: 4}").finish()
+    assert (summary.metrics, "enough held-out data" in summary.reason) == ({}, True)
+
+
 def test_a_model_learned_at_one_sample_rate_serves_another(start, tmp_path):
     write_tones(tmp_path / "sites/a", 8000)
     write_tones(tmp_path / "sites/b", 44_100)
@@ -157,23 +194,28 @@ def test_every_device_ends_with_the_fleets_threshold_for_anomalies(start, tmp_pa
 
 
 @pytest.mark.parametrize("compression", ["auto", "none"])
-def test_a_job_that_gets_worse_stops_early_and_keeps_its_best(simulate, compression):
+def test_a_job_that_gets_worse_stops_early_and_keeps_its_best(simulate, monkeypatch, compression):
     fleet = simulate(
         "[{count: 2, steps_per_s: 10}]",
         "rounds=endless",
         "patience=4",
         f"compression={compression}",
     )
-    digests = {}
-    for number in (1, 2, 3):
-        fleet.wait_for_round(number)
-        digests[number] = metadata(fleet.model())["digest"]
-    for seed, file in enumerate(fleet.scenario.data.values()):
-        np.savez(file, x=points(300, seed)["x"], y=points(300, 9 + seed)["y"])
+    digests, step = {}, Trainer.step
+
+    def watch(now):
+        if now.rounds:
+            digests[now.rounds] = metadata(fleet.model())["digest"]
+
+    watch(fleet.wait_for_round(1))
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, x, y, _, *rest: step(self, x, y, -0.05, *rest)
+    )
+    fleet.wait_until(lambda now: watch(now) or now.rounds == 5)
     fleet.kill(fleet.coordinator)
     fleet.start(fleet.coordinator)
-    summary = fleet.finish()
-    assert (summary.best_round <= 3, summary.rounds) == (True, summary.best_round + 5)
+    summary = fleet.finish(watch)
+    assert summary.rounds == summary.best_round + 5
     assert "stopped early, after 4 rounds" in summary.reason
     best = metadata(plan_and_model(saved_rows(fleet), best=True)[1])
     assert (best["round"], best["digest"]) == (str(summary.best_round), digests[summary.best_round])

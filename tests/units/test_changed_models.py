@@ -5,13 +5,16 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from support.jobs import edit
 
 from coordinator.editions import Setup
 from coordinator.job_file import JobFile
+from coordinator.records import PROGRESS_KEY, Progress
 from coordinator.serve import open_job
 from coordinator.workshop import Workshop
 from fedling.compiler.errors import CompileError
-from fedling.packing import unpack
+from fedling.packing import pack, unpack
+from fedling.store import Store
 
 MODEL = """\
 from pathlib import Path
@@ -53,3 +56,16 @@ def test_only_a_change_of_the_model_itself_begins_a_new_job(job):
     wider = served(job)
     np.save(job.with_name("bias.npy"), np.ones(3))
     assert len({first.job, wider.job, served(job).job}) == 3
+
+
+def test_a_mistake_that_is_undone_brings_the_trained_job_back(job):
+    first = served(job)
+    with closing(Store(JobFile.read(job).store)) as store:
+        store.commit({PROGRESS_KEY: pack(Progress(version=3))})
+    edit(job.with_name("model.py"), "Linear(24,", "Linear(25,")
+    job_file = JobFile.read(job, settings=["data.test="])
+    with closing(open_job(job_file, Workshop(job_file, bytes(32), os.urandom))) as store:
+        assert not store.load()
+    edit(job.with_name("model.py"), "Linear(25,", "Linear(24,")
+    assert served(job, "data.test=").job == first.job
+    assert [folder.name for folder in job.parent.glob("state/jobs/*")] == ["job"]

@@ -126,3 +126,12 @@ def test_labels_come_from_a_file_name_pattern(tmp_path):
     assert (data.plan.schema.classes, len(data.train)) == (("high", "low", "mid"), 12)
     assert data.skipped == {"corrupt or empty recordings": 2}
     assert everything(data.train).x.mean((0, 1, 3)) == pytest.approx(0, abs=1e-3)
+
+
+def test_every_class_has_a_say_in_the_size_whatever_its_name(tmp_path):
+    for name, count, mode, side in (("a", 50, "L", 8), ("license", 150, "RGB", 16)):
+        (tmp_path / name).mkdir()
+        for index in range(count):
+            Image.new(mode, (side, side)).save(tmp_path / name / f"{index}.png")
+    plan = dataset(tmp_path, format="images").plan
+    assert (plan.recipe.sample.shape, plan.schema.classes) == ((3, 16, 16), ("a", "license"))

@@ -62,9 +62,16 @@ def test_a_damaged_cache_is_made_again(tmp_path, part, damage):
     assert numbers(tmp_path) == [1, 2, 3]
 
 
-def test_a_bad_file_leaves_nothing_behind(tmp_path):
+def test_a_bad_file_is_passed_over_with_its_cause_while_most_are_good(tmp_path):
     write(tmp_path / "data", "a", 1)
     np.savez(tmp_path / "data/b.npz", x=np.ones((10**6, 1)), y=[0] * (10**6 - 1) + [0.5])
+    write(tmp_path / "data", "c", 3)
+    assert numbers(tmp_path) == [1, 3]
+    ((what, count),) = (
+        Shelf(tmp_path / "cache", Source(tmp_path / "data")).stock(JOB.spec).skipped.items()
+    )
+    assert ("b.npz: y holds fractions" in what, count) == (True, 1)
+    (tmp_path / "data/c.npz").write_bytes(b"PK, and then the power failed")
     with pytest.raises(DataError, match="fractions"):
         numbers(tmp_path)
     write(tmp_path / "data", "b", 2)
@@ -166,3 +173,19 @@ def test_the_fleets_statistics_are_those_of_the_pooled_rows(tmp_path):
     assert censuses[-1].inputs is None  # Three rows are too few to share.
     assert scaling.mean == pytest.approx((pooled.mean(), 0.1))
     assert scaling.std == pytest.approx((pooled.std(), 1))
+
+
+def test_a_sensors_error_code_spoils_neither_the_scaling_nor_a_batch(tmp_path):
+    heat, level = np.random.default_rng(0).normal(20, 2, (2, 900))
+    heat[100], level[200] = 65535, -9999
+    file = write_log(tmp_path / "log.csv", {"heat": heat, "level": level})
+    data = dataset(file, "regression", format="table", label="level", holdout=0)
+    schema, batch = data.plan.schema, everything(data.train)
+    assert (*schema.inputs.std, *schema.targets.std) == pytest.approx((2, 2), rel=0.1)
+    assert (batch.x.max(), abs(batch.y).max() < 5, list(data.skipped.values())) == (30, True, [1])
+
+
+def test_measured_values_are_not_sent_as_classes(tmp_path):
+    file = write_log(tmp_path / "log.csv", {"a": range(8), "y": np.arange(8) + 0.25})
+    with pytest.raises(DataError, match="set task: regression"):
+        dataset(file, format="table", label="y")
