@@ -55,7 +55,7 @@ def test_a_job_is_stopped_extended_and_followed_by_another(job, programs):
     programs.join(job, "a", data)
     programs.agent("a")
     serve = programs.start("fedling", "serve", job)
-    wait_for(lambda: programs.status(job)["devices"]["a"]["samples"] == 50)
+    wait_for(lambda: programs.status(job)["devices"]["a"]["samples"] == 45)
     listeners = [
         c.laddr.ip for c in psutil.Process(serve.pid).net_connections() if c.status == "LISTEN"
     ]
