@@ -60,7 +60,7 @@ class Campaign:
             device.record,
             self._has_finished(device),
         )
-        device.plan = status.plan if ours else b""
+        device.plan, device.transfer = status.plan if ours else b"", ""
         edition = self.editions.for_device(device)
         device.has_plan = edition is not None and device.plan == edition.parcel.digest
         device.model = status.model if ours else b""
@@ -76,8 +76,9 @@ class Campaign:
             self.editions.admit_classes(record.profile.census.classes)
         self.rounds.review(device, now_s)
 
-    def on_fetch(self, fetch: Fetch) -> Chunk:
+    def on_fetch(self, device: Device, fetch: Fetch) -> Chunk:
         parcel = fetch.parcel
+        device.transfer = "receiving" if fetch.offset + fetch.length < parcel.size else ""
         content = (self.editions if parcel.kind == "plan" else self.model.lineage).content(parcel)
         return Chunk(
             parcel.digest, fetch.offset, content[fetch.offset : fetch.offset + fetch.length]
@@ -85,6 +86,7 @@ class Campaign:
 
     def on_upload(self, device: Device, upload: Upload, now_s: float) -> Receipt | None:
         receipt = self._intake.receive(device, upload, now_s)
+        device.transfer = "sending" if receipt and receipt.offset < upload.size else ""
         if device.offer is None:
             self.rounds.release(device.name)
         return receipt

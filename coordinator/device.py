@@ -2,13 +2,14 @@
 
 import statistics
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import astuple
 
-from coordinator.records import DEVICE_PREFIX, Cost, DeviceRecord
+from coordinator.records import DEVICE_PREFIX, Activity, Cost, DeviceRecord
 from fedling.machine import Effects
 from fedling.packing import pack
-from fedling.protocol.messages import Task, Update, Usage
+from fedling.protocol.messages import Profile, Task, Update, Usage
 
 REMEMBERED_ROUNDS = 5
 
@@ -35,11 +36,23 @@ class Device:
     model: bytes = b""
     working_on: int = 0
     offer: Offer | None = None
+    transfer: Literal["", "receiving", "sending"] = ""
 
     @property
     def problem(self) -> str:
         own = self.record.profile.problem if self.present and self.record.profile else ""
         return own or self.misfit
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.present and self.record.profile and self.record.profile.paused)
+
+    @property
+    def activity(self) -> Activity:
+        """If it is online."""
+        if self.paused or self.problem:
+            return "paused" if self.paused else "failing"
+        return self.transfer or ("training" if self.offer or self.working_on else "waiting")
 
     @property
     def room_mib(self) -> int | None:
@@ -49,7 +62,7 @@ class Device:
     def ready(self) -> bool:
         profile = self.record.profile
         calibrated = profile is not None and profile.steps_per_s is not None
-        return self.present and self.has_plan and calibrated and not self.problem
+        return self.present and self.has_plan and calibrated and not (self.problem or self.paused)
 
     @property
     def speeds(self) -> list[float]:
@@ -64,6 +77,18 @@ class Device:
 
     def save(self) -> None:
         self.effects.save[DEVICE_PREFIX + self.name] = pack(self.record)
+
+    def take_profile(self, profile: Profile) -> None:
+        record, old = self.record, self.record.profile or profile
+        if old.steps_per_s != profile.steps_per_s and profile.steps_per_s is not None:
+            record.speeds = []
+        if bool(old.slowed) != bool(profile.slowed):
+            record.speeds = [self.speeds[-1] * (0.5 if profile.slowed else 2)]
+        if profile.restraint and profile.restraint != (record.profile and old.restraint):
+            self.effects.notes.append(f"{self.name} is {profile.restraint}")
+        record.profile = profile
+        self.note_problem()
+        self.save()
 
     def note_problem(self) -> None:
         """It stays in view until the device's next good update."""

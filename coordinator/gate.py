@@ -39,6 +39,7 @@ class _Door:
     knocked_at_s: float = -math.inf
     cloned_at_s: float = -math.inf
     mismatch: str = ""
+    absence_s: float = 0.0
 
 
 class Gate:
@@ -61,6 +62,11 @@ class Gate:
 
     def is_silent(self, name: str, now_s: float) -> bool:
         return now_s > self._doors[name].heard_at_s + SILENCE_S
+
+    def take_absence_s(self, name: str) -> float:
+        """Once for each new session: how long the device had been silent before it."""
+        absence_s, self._doors[name].absence_s = self._doors[name].absence_s, 0.0
+        return absence_s
 
     def alarm(self, name: str, now_s: float) -> str:
         door = self._doors[name]
@@ -132,7 +138,7 @@ class Gate:
             self._effects.notes.append(f"{name}: {CLONED}")
         earlier = [boot for boot in door.boots if boot != offer.boot]
         door.boots = [*earlier, offer.boot][-REMEMBERED_BOOTS:]
-        door.session, door.offers = offer, {}
+        door.session, door.offers, door.absence_s = offer, {}, now_s - door.heard_at_s
 
     def _emit(self, name: str, frame: bytes) -> None:
         self._effects.send.append(Datagram(name, frame))

@@ -66,6 +66,10 @@ class History:
         if self._origin_s is None:
             self._origin_s = now_s - self._progress.time_s
 
+    def time_s(self, now_s: float) -> float | None:
+        """None until this coordinator opens a round."""
+        return None if self._origin_s is None else now_s - self._origin_s
+
     def log_round(self, number: int, devices: dict[str, Contribution], now_s: float) -> None:
         assert self._origin_s is not None
         time_s, first = now_s - self._origin_s, self._progress.first_logged

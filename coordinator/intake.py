@@ -66,5 +66,5 @@ class Intake:
         check_plausible(decode(update.delta, specs), update.loss, specs)
         device.learn_pace(update, now_s)
         record.last_round, record.samples, record.last_error = update.round, update.samples, ""
-        record.score = update.score or record.score
+        record.score, record.temperature_c = update.score or record.score, update.temperature_c
         self._model.accept(device.name, update)

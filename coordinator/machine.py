@@ -14,6 +14,7 @@ from coordinator.nudges import Nudges
 from coordinator.preparation import Preparation, Prepared, Rejected
 from coordinator.pulse import PulseTaker
 from coordinator.records import DEVICE_PREFIX, SETUP_KEY, DeviceRecord
+from coordinator.timeline import Timeline
 from fedling.machine import (
     Datagram,
     DiskFailed,
@@ -51,7 +52,9 @@ class CoordinatorMachine:
         self._nudges = Nudges(Random(entropy(8)), effects)
         self._gate = Gate(entropy, effects)
         self._preparation = Preparation(job, self._gate, effects)
-        self._pulse = PulseTaker(self.devices, self._gate, effects)
+        self._pulse = PulseTaker(
+            self.devices, self._gate, self._nudges, Timeline(saved, effects), effects
+        )
         self._paused_until_s, self._exit_at_s = -math.inf, math.inf
         self.campaign = Campaign(job, self.devices, saved, effects) if SETUP_KEY in saved else None
         self._keys: dict[str, bytes] | None = keys
@@ -68,13 +71,17 @@ class CoordinatorMachine:
         self._on(event, now_s)
         self._advance(now_s)
         self._nudge_due(now_s)
-        self._pulse.take(self.campaign, now_s, last=isinstance(event, Stopping))
+        self._pulse.take(
+            self.campaign, now_s, last=isinstance(event, Stopping) or self._effects.done
+        )
         return self._effects.take()
 
     def _on(self, event: Event, now_s: float) -> None:
         if isinstance(event, Datagram):
             if request := self._gate.receive(event, now_s):
-                self._on_request(self.devices[event.device], request, now_s)
+                self._pulse.on_heard(self.campaign, device := self.devices[event.device], now_s)
+                self._on_request(device, request, now_s)
+                self._pulse.observe(self.campaign, [device], now_s)
         elif isinstance(event, LinkChanged):
             self._pulse.link_trouble = event.reason
             self._nudges.start(self.devices.values() if event.up else [], now_s)
@@ -125,19 +132,15 @@ class CoordinatorMachine:
         elif isinstance(request, Fetch):
             if request.parcel == campaign.order_for(device, 0).parcel:
                 self._nudges.stop(device.name)
-            self._gate.send(device.name, campaign.on_fetch(request))
+            self._gate.send(device.name, campaign.on_fetch(device, request))
         elif receipt := campaign.on_upload(device, request, now_s):
             self._gate.send(device.name, receipt)
 
     def _on_status(self, device: Device, status: Status, now_s: float) -> None:
         record, problem = device.record, device.problem
-        device.present, device.job = True, status.job
+        device.present, device.job, record.temperature_c = True, status.job, status.temperature_c
         if status.profile and status.profile != record.profile:
-            if record.profile and record.profile.steps_per_s != status.profile.steps_per_s:
-                record.speeds = record.speeds if status.profile.steps_per_s is None else []
-            record.profile = status.profile
-            device.note_problem()
-            device.save()
+            device.take_profile(status.profile)
         if self.campaign:
             device.misfit = self.campaign.editions.problem_of(device)
             if device.problem != problem:

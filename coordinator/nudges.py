@@ -24,6 +24,10 @@ class Nudges:
     def stop(self, name: str) -> None:
         self._pending.pop(name, None)
 
+    def unanswered(self, name: str) -> bool:
+        """Whether it has let a push and its repeat go by."""
+        return name in self._pending and self._pending[name][2] > 2
+
     def due(self, now_s: float) -> Iterator[Device]:
         for name, (device, due_s, tries) in self._pending.items():
             if now_s >= due_s:

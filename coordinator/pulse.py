@@ -1,11 +1,14 @@
 """Says how the job stands and why, for `fedling status`. It is saved only when that changes."""
 
 import math
+from collections.abc import Iterable
 
 from coordinator.campaign import Campaign
 from coordinator.device import Device
 from coordinator.gate import Gate
+from coordinator.nudges import Nudges
 from coordinator.records import NO_BROKER, PULSE_KEY, Pulse
+from coordinator.timeline import Timeline
 from fedling.machine import Effects
 from fedling.packing import pack
 
@@ -17,14 +20,39 @@ NAMED_DEVICES = 5
 
 
 class PulseTaker:
-    def __init__(self, devices: dict[str, Device], gate: Gate, effects: Effects) -> None:
+    def __init__(
+        self,
+        devices: dict[str, Device],
+        gate: Gate,
+        nudges: Nudges,
+        timeline: Timeline,
+        effects: Effects,
+    ) -> None:
+        self._nudges, self._timeline = nudges, timeline
         self._devices, self._gate, self._effects = devices, gate, effects
         self.link_trouble = ""
         self._saved: Pulse | None = None
         self._next_s = self._count_next_s = -math.inf
 
+    def on_heard(self, campaign: Campaign | None, device: Device, now_s: float) -> None:
+        absence_s = self._gate.take_absence_s(device.name)
+        if absence_s and campaign and (time_s := campaign.history.time_s(now_s)):
+            self._timeline.was_away(device, absence_s, time_s)
+
+    def observe(self, campaign: Campaign | None, devices: Iterable[Device], now_s: float) -> None:
+        if campaign and (time_s := campaign.history.time_s(now_s)) is not None:
+            for device in devices:
+                away = self._is_away(device, now_s)
+                activity = (
+                    "waiting" if campaign.rounds.ended else "offline" if away else device.activity
+                )
+                self._timeline.observe(device, activity, time_s)
+
     def take(self, campaign: Campaign | None, now_s: float, last: bool) -> None:
         if now_s >= self._next_s or last:
+            self.observe(campaign, self._devices.values(), now_s)
+            if campaign and (time_s := campaign.history.time_s(now_s)) is not None:
+                self._timeline.save(self._devices, time_s, at_once=last)
             self._next_s = now_s + PULSE_S
             pulse, before = self._pulse(campaign, now_s), self._saved
             if before is None or (
@@ -75,13 +103,19 @@ class PulseTaker:
             return alarm
         if device.record.profile is None:
             return "never seen"
-        if not device.present or self._gate.is_silent(device.name, now_s):
+        if self._is_away(device, now_s):
             return "offline"
         if device.problem:
             return "cannot train"
+        if device.paused:
+            return device.record.profile.restraint
         if device.record.profile.sample is None and not device.job:
             return "reading its data"
         return "overdue" if device.offer and now_s >= device.offer.overdue_at_s else ""
+
+    def _is_away(self, device: Device, now_s: float) -> bool:
+        silent = self._gate.is_silent(device.name, now_s) or self._nudges.unanswered(device.name)
+        return silent or not device.present
 
     def _why(self, unwell: dict[str, str]) -> str:
         causes = [

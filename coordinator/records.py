@@ -10,11 +10,15 @@ from fedling.protocol.messages import Profile, Score, Usage
 SETUP_KEY = "setup"
 PROGRESS_KEY = "progress"
 PULSE_KEY = "pulse"
+DOING_KEY = "doing"
 MODELLED_KEY = "modelled"
 DEVICE_PREFIX = "device/"
 ROUND_PREFIX = f"{LOG_PREFIX}round/"
 METRICS_PREFIX = f"{LOG_PREFIX}metrics/"
 HELD_OUT_PREFIX = f"{LOG_PREFIX}held-out/"
+TIMELINE_PREFIX = f"{LOG_PREFIX}timeline/"
+
+Activity = Literal["waiting", "receiving", "training", "sending", "paused", "offline", "failing"]
 
 NO_BROKER = "no broker"
 
@@ -32,10 +36,18 @@ class Cost(Struct, frozen=True, array_like=True):
     bytes_down: int = 0
     cpu_ms: int = 0
     energy_mj: int = 0
+    training_mj: int = 0
+    coding_mj: int = 0
+    radio_mj: int = 0
+    measured_mj: int = 0
+    bytes_model: int = 0
+    bytes_update: int = 0
+    bytes_resent: int = 0
 
 
 class DeviceRecord(Struct):
-    """`reading` is the device's own meter, and `total` what it has added up to in this job."""
+    """`reading` is the device's own meter, and `total` what it has added up to in this job.
+    `delay_s` is how long rounds have waited for it, once most others had answered."""
 
     profile: Profile | None = None
     reading: Usage = field(default_factory=Usage)
@@ -51,6 +63,9 @@ class DeviceRecord(Struct):
     speeds: list[float] = []
     overheads_s: list[float] = []
     score: Score | None = None
+    temperature_c: int | None = None
+    staleness: int = 0
+    delay_s: float = 0.0
 
 
 class Contribution(Struct, frozen=True, array_like=True):
@@ -84,6 +99,22 @@ class Progress(Struct, frozen=True):
     threshold: float | None = None
     best: int = 0
     stale_rounds: int = 0
+
+
+class Span(Struct, frozen=True, array_like=True):
+    device: str
+    activity: Activity
+    start_s: float
+    end_s: float
+
+
+class Doing(Struct, frozen=True):
+    """The end of the timeline: its last page, and what each device has been doing since when."""
+
+    page: int = 0
+    spans: list[Span] = []
+    open: dict[str, tuple[Activity, float]] = {}
+    now_s: float = 0.0
 
 
 class Pulse(Struct, frozen=True):

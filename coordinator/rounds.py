@@ -27,6 +27,8 @@ class _Round:
     invited: set[str] = field(default_factory=set)
     awaited: set[str] = field(default_factory=set)
     overdue: bool = False
+    laggards: tuple[str, ...] = ()
+    lagging_since_s: float = 0.0
 
 
 class Rounds:
@@ -81,6 +83,7 @@ class Rounds:
             ready = sum(device.ready for device in self._devices.values())
             gathered = self._gathering.complete(ready, self._able, self.quorum, now_s)
             return self._open(now_s) if gathered else []
+        self._book_delay(self._round, now_s)
         due = now_s >= self._round.deadline_s
         if len(self._model.updates) < self.quorum:
             # Others may take the seats of those who have not answered.
@@ -95,11 +98,15 @@ class Rounds:
     def review(self, device: Device, now_s: float) -> None:
         """Brings the device's offer into line with what it has just said or delivered."""
         offered = device.offer.task.round if device.offer else 0
-        if device.problem or offered != (device.working_on or self.number):
+        if (
+            device.problem
+            or (device.paused and not device.working_on)
+            or offered != (device.working_on or self.number)
+        ):
             device.offer = None
         if (current := self._round) is None:
             return
-        if device.offer is None:
+        if device.offer is None or device.paused:
             current.awaited.discard(device.name)
         seats = len(current.invited - {device.name}) < self._job.devices_per_round
         if seats and self._is_free(device):
@@ -112,6 +119,13 @@ class Rounds:
     def task_for(self, device: Device) -> Task | None:
         current = device.offer and device.offer.task.round == self.number
         return device.offer.task if device.offer and current and not device.working_on else None
+
+    def _book_delay(self, current: _Round, now_s: float) -> None:
+        """Once most have answered, those who are still awaited share the blame for the wait."""
+        for device in filter(None, map(self._devices.get, current.laggards)):
+            device.record.delay_s += (now_s - current.lagging_since_s) / len(current.laggards)
+        lagging = len(current.awaited) <= len(self._model.updates)
+        current.laggards, current.lagging_since_s = tuple(current.awaited) * lagging, now_s
 
     def _wait(self) -> list[Device]:
         assert self._round
@@ -180,6 +194,7 @@ class Rounds:
             late = number - update.round
             contributions[name] = Contribution(update.steps, late, update.loss, device.take_cost())
             device.record.updates_applied += 1
+            device.record.staleness = late
             device.save()
         self._judge.close_version()
         job, specs, turnout = self._job, self._model.lineage.specs, self._turnout
@@ -189,5 +204,7 @@ class Rounds:
         published_bytes = delta_limit_bytes(job, specs, max(averaged // 2, turnout.widening))
         mix = mix_of(updates, number, job, averaged, self._devices_taper)
         self._model.advance(mix, published_bytes)
+        for device in (d for d in self._devices.values() if d.offer and d.name not in updates):
+            device.save()  # The round may have waited for it.
         self._history.log_round(number, contributions, now_s)
         self._round = None

@@ -1,5 +1,8 @@
 """Reads a job's summary from its state folder, and shows it."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import msgspec
 from rich.console import Group
 from rich.filesize import decimal
@@ -8,7 +11,7 @@ from rich.text import Text
 
 from coordinator import fleet
 from coordinator.job_file import JobFile
-from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, Summary, summarize
+from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, DeviceSummary, Summary, summarize
 from fedling.data.spec import counted
 from fedling.files import is_locked
 from fedling.machine import rows_under
@@ -48,30 +51,60 @@ def headline(summary: Summary, rounds: int | str) -> str:
 
 def render(summary: Summary, rounds: int | str) -> Group:
     """Every cell is plain text, since devices write some of it."""
-    table = Table(box=None, pad_edge=False)
+    table, devices = Table(box=None, pad_edge=False), summary.devices
     for title in ("device", "board", "state"):
         table.add_column(title, overflow="fold")
-    for title in ("updates", "up", "down", "CPU s", "joules*"):
+    for title in ("updates", "steps/s", "up", "down", "joules", "\N{DEGREE SIGN}C"):
         table.add_column(title, justify="right", no_wrap=True)
-    notes = ["* estimated from the board's profile"]
-    for name, device in summary.devices.items():
-        traffic = decimal(device.bytes_up), decimal(device.bytes_down)
-        figures = device.updates_applied, *traffic, f"{device.cpu_s:.1f}", f"{device.energy_j:.1f}"
-        state, _, detail = device.state.partition(": ")
-        cells = (name, device.board or "-", state, *figures)
-        table.add_row(*(Text(str(cell)) for cell in cells))
-        refused = f"{device.updates_refused} refused" if device.updates_refused else ""
-        economy = Choice(part_size=device.part_size, frozen_layers=device.frozen_layers).economy
-        skipped = f"skipped {counted(device.skipped)}" if device.skipped else ""
-        if remarks := list(filter(None, (detail, economy, refused, skipped, device.last_error))):
-            notes.append(f"{name}: {'; '.join(remarks)}")
-    if summary.test_skipped:
-        notes.append(f"data.test: skipped {counted(summary.test_skipped)}")
-    if summary.best_round:
-        held_out = (
-            f"on {summary.held_out_samples:,} held-out samples, {figures_of(summary.held_out)}"
+    for name, device in devices.items():
+        state = device.activity if device.state == "online" else ""
+        speed = f"{device.steps_per_s:.1f}" if device.steps_per_s else "-"
+        joules = f"{device.energy_j:.1f}{' ' if device.energy_source == 'measured' else '*'}"
+        figures = (
+            device.updates_applied,
+            speed,
+            decimal(device.bytes_up),
+            decimal(device.bytes_down),
+            joules,
         )
-        notes.append(f"{held_out}; round {summary.best_round} was best")
-    if any(device.emulated for device in summary.devices.values()):
-        notes[0] += "; emulated boards' CPU time is modelled"
-    return Group(Text(headline(summary, rounds), style="bold"), table, Text("\n".join(notes)))
+        cells = (
+            name,
+            device.board or "-",
+            state or device.state.partition(": ")[0],
+            *figures,
+            device.temperature_c or "-",
+        )
+        table.add_row(*(Text(str(cell)) for cell in cells))
+    notes = [
+        f"{name}: {remarks}" for name, device in devices.items() if (remarks := _remarks(device))
+    ]
+    return Group(
+        Text(headline(summary, rounds), style="bold"),
+        table,
+        Text("\n".join([*_footnotes(summary), *notes])),
+    )
+
+
+def _remarks(device: DeviceSummary) -> str:
+    remarks = (
+        device.state.partition(": ")[2],
+        device.slowed and f"slowed, as {device.slowed}",
+        Choice(part_size=device.part_size, frozen_layers=device.frozen_layers).economy,
+        f"{device.updates_refused} refused" * bool(device.updates_refused),
+        f"skipped {counted(device.skipped)}" * bool(device.skipped),
+        device.last_error,
+    )
+    return "; ".join(filter(None, remarks))
+
+
+def _footnotes(summary: Summary) -> Iterator[str]:
+    if any(device.energy_source != "measured" for device in summary.devices.values()):
+        yield "* estimated from the board's profile, wholly or in part"
+    if summary.test_skipped:
+        yield f"data.test: skipped {counted(summary.test_skipped)}"
+    if summary.best_round:
+        samples = f"on {summary.held_out_samples:,} held-out samples"
+        yield f"{samples}, {figures_of(summary.held_out)}; round {summary.best_round} was best"
+    # A stalled job's headline has named them.
+    for name, why in islice(summary.held_back_by.items(), 0 if summary.reason else 3):
+        yield f"held back by {name}: {why}"

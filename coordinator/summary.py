@@ -7,20 +7,25 @@ from msgspec.structs import asdict
 
 from coordinator import records
 from coordinator.job import MAX_SCORING_GAP, Job
-from coordinator.records import Cost, DeviceRecord, Progress, Pulse, RoundRecord
+from coordinator.records import Cost, DeviceRecord, Doing, Progress, Pulse, RoundRecord, Span
 from fedling.data.spec import Task
 from fedling.machine import Saved, rows_under
 from fedling.metrics import metrics_of
 from fedling.packing import pack, unpack
-from fedling.protocol.messages import Choice
+from fedling.protocol.messages import Choice, energy_source
 
 STATE_PREFIXES = (
     records.PROGRESS_KEY,
     records.PULSE_KEY,
     records.MODELLED_KEY,
     records.DEVICE_PREFIX,
+    records.DOING_KEY,
 )
 HISTORY_PREFIXES = (records.ROUND_PREFIX, records.METRICS_PREFIX, records.HELD_OUT_PREFIX)
+TIMELINE_PREFIXES = records.TIMELINE_PREFIX, records.DOING_KEY, records.PROGRESS_KEY
+
+NOTABLE_DELAY = 0.05
+"""Of the job's time."""
 
 
 class Spent(Struct, frozen=True):
@@ -29,6 +34,9 @@ class Spent(Struct, frozen=True):
     cpu_s: float
     energy_j: float
     energy_source: str
+    energy_above_idle_j: float
+    energy_by_kind_j: dict[str, float]
+    bytes_by_kind: dict[str, int]
 
 
 class DeviceRound(Spent, frozen=True):
@@ -58,6 +66,11 @@ class DeviceSummary(Spent, frozen=True):
     room_mib: int | None
     skipped: dict[str, int]
     held_out: dict[str, float]
+    activity: str
+    slowed: str
+    staleness: int
+    delay_s: float
+    temperature_c: int | None
 
 
 class RoundSummary(Struct, frozen=True):
@@ -78,6 +91,7 @@ class Summary(Struct, frozen=True):
     held_out_samples: int
     best_round: int | None
     test_skipped: dict[str, int]
+    held_back_by: dict[str, str]
     state: str
     reason: str
     time_s: float
@@ -105,6 +119,7 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
     )
     saved = {n: unpack(r, DeviceRecord) for n, r in rows_under(rows, records.DEVICE_PREFIX).items()}
     names, devices = set(enrolled), {}
+    doing = unpack(rows.get(records.DOING_KEY, pack({})), Doing)
     for name in sorted(names | saved.keys()):
         record = saved.get(name, DeviceRecord())
         if record.profile is None and name not in pulse.devices:
@@ -113,8 +128,9 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
             seen = "done"
         else:
             seen = pulse.devices.get(name, "online") if serving else "unknown"
+        activity = doing.open.get(name, ("",))[0] if serving and name in names else ""
         devices[name] = _device(
-            record, seen if name in names else "revoked", job.task, progress.threshold
+            record, seen if name in names else "revoked", activity, job.task, progress.threshold
         )
     if layers := min((d.frozen_layers for d in devices.values() if d.updates_applied), default=0):
         untrained = f"no device has the memory to train the first {layers} of the layers"
@@ -127,6 +143,7 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
         held_out_samples=progress.held_out_samples,
         best_round=progress.best or None,
         test_skipped=progress.test_skipped,
+        held_back_by=_hindrances(devices, state, progress.time_s),
         state=state,
         reason=reason,
         time_s=round(progress.time_s, 3),
@@ -137,13 +154,34 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
     )
 
 
+def read_timeline(rows: Saved) -> list[Span]:
+    """From the rows under `TIMELINE_PREFIXES`. Between its spans, a device was waiting for work."""
+    doing = unpack(rows.get(records.DOING_KEY, pack({})), Doing)
+    pages = (unpack(row, list[Span]) for row in rows_under(rows, records.TIMELINE_PREFIX).values())
+    now_s = max(doing.now_s, unpack(rows.get(records.PROGRESS_KEY, pack({})), Progress).time_s)
+    unended = (Span(name, kind, since_s, now_s) for name, (kind, since_s) in doing.open.items())
+    return [
+        span
+        for page in (*pages, doing.spans, unended)
+        for span in page
+        if span.activity != "waiting"
+    ]
+
+
 def _spent(cost: Cost) -> Spent:
-    return Spent(
-        cost.bytes_up, cost.bytes_down, cost.cpu_ms / 1e3, cost.energy_mj / 1e3, "estimated"
-    )
+    joules = {"training": cost.training_mj, "coding": cost.coding_mj, "radio": cost.radio_mj}
+    above_mj = sum(joules.values())
+    joules["idle"] = max(cost.energy_mj - above_mj, 0)
+    sizes = {"model": cost.bytes_model, "update": cost.bytes_update, "resent": cost.bytes_resent}
+    sizes["control"] = max(cost.bytes_up + cost.bytes_down - sum(sizes.values()), 0)
+    energy = cost.energy_mj / 1e3, energy_source(cost.energy_mj, cost.measured_mj), above_mj / 1e3
+    by_kind = {kind: mj / 1e3 for kind, mj in joules.items()}
+    return Spent(cost.bytes_up, cost.bytes_down, cost.cpu_ms / 1e3, *energy, by_kind, sizes)
 
 
-def _device(record: DeviceRecord, state: str, task: Task, threshold: float | None) -> DeviceSummary:
+def _device(
+    record: DeviceRecord, state: str, activity: str, task: Task, threshold: float | None
+) -> DeviceSummary:
     profile = record.profile
     return DeviceSummary(
         **asdict(_spent(record.total)),
@@ -160,8 +198,37 @@ def _device(record: DeviceRecord, state: str, task: Task, threshold: float | Non
         steps_per_s=round(record.speeds[-1], 2) if record.speeds else None,
         **asdict(profile.choice if profile else Choice()),
         room_mib=profile.room_mib if profile else None,
+        activity=activity,
+        slowed=profile.slowed if profile else "",
+        staleness=record.staleness,
+        delay_s=round(record.delay_s, 2),
+        temperature_c=record.temperature_c,
         skipped=profile.skipped if profile else {},
         held_out=metrics_of(task, record.score, threshold) if record.score else {},
+    )
+
+
+def _hindrances(devices: dict[str, DeviceSummary], state: str, time_s: float) -> dict[str, str]:
+    """Worst first: those whom a stalled job lacks, or those who have cost it much of its time."""
+    if state in ("stalled", "waiting"):
+        return {
+            n: _trouble_of(d) for n, d in devices.items() if d.state not in ("online", "revoked")
+        }
+    fastest = max((device.steps_per_s or 0 for device in devices.values()), default=0)
+    found = {}
+    for name, device in sorted(devices.items(), key=lambda item: -item[1].delay_s):
+        if device.delay_s > max(NOTABLE_DELAY * time_s, 1):
+            slow = (device.steps_per_s or fastest) < fastest / 2
+            pace = f"it does {device.steps_per_s} steps a second, against the fastest's {fastest}"
+            why = _trouble_of(device) or (pace if slow else "its link is slow or was down")
+            found[name] = f"rounds have waited {device.delay_s:.0f} s for it; {why}"
+    return found
+
+
+def _trouble_of(device: DeviceSummary) -> str:
+    state = "" if device.state in ("online", "done", "unknown") else device.state
+    return ": ".join(filter(None, (state, device.last_error))) or (
+        device.slowed and f"slowed: {device.slowed}"
     )
 
 

@@ -2,10 +2,11 @@
 
 import math
 
-import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
+from edge_agent.meter import Meter
 from edge_agent.replica import Replica
 from edge_agent.work import Progress, Tally
 from fedling.codec.encode import encode, least_bytes
@@ -13,7 +14,7 @@ from fedling.codec.tensors import SavedTensors, freeze, thaw
 from fedling.machine import Effects, Saved
 from fedling.packing import digest, pack, unpack
 from fedling.plan.format import Weights
-from fedling.protocol.messages import Receipt, Task, Update, Upload, Usage
+from fedling.protocol.messages import Receipt, Task, Update, Upload
 from fedling.protocol.plausibility import check_plausible
 
 TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY = "task", "outbox", "residual"
@@ -69,7 +70,7 @@ class Assignment:
             self._save_progress(progress)
 
     def complete(
-        self, progress: Progress, replica: Replica, usage: Usage, bytes_per_s: float, now_s: float
+        self, progress: Progress, replica: Replica, meter: Meter, bytes_per_s: float, now_s: float
     ) -> None:
         """Codes the update. It and its residual are saved together, and the same bytes are sent
         until they are settled."""
@@ -84,7 +85,10 @@ class Assignment:
         self._residual_round = task.round
         # A residual that is not saved is erased: an older one would be sent twice.
         self._save_residual(self._residual if self._may_write(self._residual, now_s) else {})
-        usage = msgspec.structs.replace(usage, bytes_up=usage.bytes_up + len(delta))
+        usage, size = meter.usage(), len(delta)
+        usage = replace(
+            usage, bytes_up=usage.bytes_up + size, bytes_update=usage.bytes_update + size
+        )
         loss, train_ms = tally.loss_sum / tally.steps, round(1000 * tally.train_s)
         update = Update(
             task.round,
@@ -96,6 +100,7 @@ class Assignment:
             usage,
             delta,
             tally.score,
+            meter.temperature_c,
         )
         self._effects.save[OUTBOX_KEY] = self._set_outbox(pack(update))
 

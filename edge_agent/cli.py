@@ -16,10 +16,21 @@ if TYPE_CHECKING:
 CAP_MB = click.FloatRange(0.25, 1e9)
 
 
-def _cap_bytes(_context: click.Context, _option: click.Parameter, mb: float | None) -> int | None:
-    if mb is not None and math.isnan(mb):
-        raise click.BadParameter("give a number of megabytes")
-    return round(1e6 * mb) if mb else None
+def _number(_context: click.Context, _option: click.Parameter, given: float | None) -> float | None:
+    if given is not None and math.isnan(given):
+        raise click.BadParameter("give a number")
+    return given
+
+
+def _hours(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> tuple[int, int] | None:
+    from edge_agent.guest import parse_hours
+
+    try:
+        return parse_hours(text) if text else None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _home(_context: click.Context, _option: click.Parameter, folder: Path | None) -> "Home":
@@ -68,16 +79,26 @@ def main() -> None:
     "--daily-mb",
     "daily",
     type=CAP_MB,
-    callback=_cap_bytes,
+    callback=_number,
     help="The most traffic in any 24 hours.",
 )
 @click.option(
     "--monthly-mb",
     "monthly",
     type=CAP_MB,
-    callback=_cap_bytes,
+    callback=_number,
     help="The most traffic in any 31 days.",
 )
+@click.option(
+    "--hours", callback=_hours, metavar="22:00-06:00", help="Train only then, by local time."
+)
+@click.option(
+    "--daily-wh",
+    type=click.FloatRange(1e-6, 1e6),
+    callback=_number,
+    help="The most energy above idle in any 24 hours.",
+)
+@click.option("--power-command", help="A command that prints an outside meter's watts.")
 @state_option
 def join(
     bundle: BinaryIO,
@@ -88,14 +109,19 @@ def join(
     threads: int | None,
     torch_model: str | None,
     torch_loss: str | None,
-    daily: int | None,
-    monthly: int | None,
+    daily: float | None,
+    monthly: float | None,
+    hours: tuple[int, int] | None,
+    daily_wh: float | None,
+    power_command: str | None,
     home: "Home",
 ) -> None:
     """Make this device a member of the fleet that wrote BUNDLE."""
+    from edge_agent.guest import Manners
     from edge_agent.home import Membership
     from edge_agent.inventory import describe_data
     from edge_agent.owners_model import check_owners_model
+    from edge_agent.sensors.power import check_meter
     from fedling.board_files import load_board
     from fedling.config import split_function
     from fedling.data.blocks import DataError
@@ -104,12 +130,26 @@ def join(
     chosen = load_board(board) if board else None
     code = torch_model, torch_loss, loader
     model, loss, loader = (str(Path(f).absolute()) if f else None for f in code)
-    caps = {period: cap for period, cap in (("daily", daily), ("monthly", monthly)) if cap}
-    options = chosen, memory_mib, threads, model, loss, caps, loader
+    caps = {
+        period: round(1e6 * cap) for period, cap in (("daily", daily), ("monthly", monthly)) if cap
+    }
+    options = (
+        chosen,
+        memory_mib,
+        threads,
+        model,
+        loss,
+        caps,
+        loader,
+        power_command,
+        Manners(hours, daily_wh),
+    )
     membership = Membership(read_bundle(bundle), str(data.absolute()), *options)
     check_owners_model(membership)
     if loader and not Path(file := split_function(loader, "load")[0]).is_file():
         raise click.ClickException(f"{file} is not a file")
+    if power_command:
+        check_meter(power_command)
     home.join(membership)
     click.echo(f"Joined as {membership.bundle.name}, on a {membership.profile().name} board.")
     try:

@@ -5,8 +5,10 @@ import platform
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -14,12 +16,17 @@ from edge_agent.holdings import PLAN_KEY
 from edge_agent.home import Home, Membership
 from edge_agent.inventory import describe_data
 from edge_agent.probe import check_coordinator, reach_broker
-from edge_agent.sensors import check_sensors
+from edge_agent.sensors.health import HealthSensors
+from edge_agent.sensors.power import find_sensors
+from edge_agent.sensors.sysfs import SYSFS
+from fedling.board_files import detect_board
+from fedling.boards import Board
 from fedling.errors import FedlingError
 from fedling.protocol.signed_plan import open_plan
 from fedling.store import read_rows
 
 MIN_FREE_MIB = 100
+GLANCE_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,10 @@ def examine(home: Home) -> Iterator[Finding]:
     yield (credentials := _finding("credentials", lambda: _credentials(home)))
     membership = home.membership() if credentials.ok else None
     yield _finding("board", lambda: _board(membership))
-    yield _finding("sensors", check_sensors)
+    board, command = (
+        (membership.profile(), membership.power_command) if membership else (detect_board(), None)
+    )
+    yield _finding("sensors", lambda: check_sensors(SYSFS, board, command))
     yield _finding("disk", lambda: _disk(home))
     if membership:
         yield _finding("data", lambda: _data(home, membership))
@@ -65,6 +75,27 @@ def _board(membership: Membership | None) -> str:
     memory_mib = psutil.virtual_memory().total // 2**20
     hardware = f"{platform.machine()}, {os.cpu_count()} cores, {memory_mib} MiB"
     return f"{board}{hardware}, onnxruntime {VERSION}"
+
+
+def check_sensors(root: Path, board: Board, command: str | None = None) -> str:
+    health, sensors = HealthSensors(root).read(), find_sensors(root, command)
+    if health.under_volted:
+        raise FedlingError(
+            "the supply is under-volted, which corrupts SD cards: use a stronger one"
+        )
+    heat = f"CPU at {health.temperature_c:.0f} C" if health.temperature_c else "no CPU thermometer"
+    if (health.temperature_c or 0) >= board.hot_c:
+        raise FedlingError(f"{heat}, where the agent pauses: cool the board")
+    time.sleep(GLANCE_S * bool(sensors))
+    for sensor in sensors:
+        if watts := sensor.watts(GLANCE_S):
+            return f"{heat}; {watts:.2f} W, measured by {sensor.name}"
+    cures = [
+        f"; to measure it with {s.name}, let it read {s.forbidden[0]}"
+        for s in sensors
+        if s.forbidden
+    ]
+    return f"{heat}; energy is estimated from the board's profile{''.join(cures)}"
 
 
 def _disk(home: Home) -> str:

@@ -103,4 +103,6 @@ class Fitness:
         self.calibration = self._effects.save[CALIBRATION_KEY] = None
         self._surveyed, self._failures, self.rests_until_s = False, 0, -math.inf
         old = self.profile
-        self.profile = Profile(old.board, old.emulated, room_mib=old.room_mib)
+        self.profile = Profile(
+            old.board, old.emulated, room_mib=old.room_mib, paused=old.paused, slowed=old.slowed
+        )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from edge_agent.guest import Manners
 from fedling.board_files import detect_board
 from fedling.boards import Board
 from fedling.errors import FedlingError
@@ -34,6 +35,8 @@ class Membership(Struct, frozen=True):
     torch_loss: str | None = None
     cap_bytes: dict[str, int] = {}
     loader: str | None = None
+    power_command: str | None = None
+    manners: Manners = Manners()
 
     def profile(self) -> Board:
         return self.board or detect_board()

@@ -12,8 +12,9 @@ from random import Random
 
 from edge_agent.assignment import Assignment
 from edge_agent.fitness import Fitness
+from edge_agent.guest import Restraint
 from edge_agent.holdings import Holdings
-from edge_agent.meter import USAGE_KEY, Meter
+from edge_agent.meter import Meter
 from edge_agent.uplink import Uplink
 from edge_agent.work import (
     Assess,
@@ -39,7 +40,6 @@ from fedling.machine import (
     Saved,
     Stopping,
 )
-from fedling.packing import pack
 from fedling.protocol.bundle import Bundle
 from fedling.protocol.messages import (
     HEARTBEAT_S,
@@ -57,14 +57,21 @@ TROUBLE_KEY = "trouble"
 
 class AgentMachine:
     def __init__(
-        self, bundle: Bundle, profile: Profile, meter: Meter, entropy: Entropy, saved: Saved
+        self,
+        bundle: Bundle,
+        profile: Profile,
+        restraint: Restraint,
+        meter: Meter,
+        entropy: Entropy,
+        saved: Saved,
     ) -> None:
         self._effects = effects = Effects()
         self._meter = meter
-        self.uplink = Uplink(bundle.name, bundle.key, entropy, effects)
+        self.uplink = Uplink(bundle.name, bundle.key, meter.count, entropy, effects)
         self.holdings = Holdings(bundle.fleet_key, saved, effects)
         self.assignment = Assignment(saved, effects)
         self.fitness = Fitness(profile, Random(entropy(8)), saved, effects)
+        self.fitness.tell(**vars(restraint))
         self._work: Chore | None = None
         self._holds_last_version = False
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
@@ -83,14 +90,15 @@ class AgentMachine:
             self._halted_until_s = self.fitness.rests_until_s
         if now_s < self.fitness.rests_until_s:
             self._effects.wake_by(self.fitness.rests_until_s)
-        elif self._work is None:
+        elif self._work is None and not self.fitness.profile.paused:
             self._start_work(now_s)
         self.uplink.ask(self._request(now_s), now_s)
-        trouble = (self.uplink.trouble or self.fitness.profile.problem).encode()
+        profile = self.fitness.profile
+        trouble = (self.uplink.trouble or profile.problem or profile.restraint).encode()
         if trouble != self._saved_trouble and now_s >= self._disk_retry_at_s:
             self._saved_trouble = self._effects.save[TROUBLE_KEY] = trouble
         if self._effects.save or isinstance(event, Stopping):
-            self._effects.save[USAGE_KEY] = pack(self._meter.usage())
+            self._effects.save |= self._meter.rows()
         return self._effects.take()
 
     def _on(self, event: Event, now_s: float) -> None:
@@ -104,6 +112,9 @@ class AgentMachine:
             self._tell()
         elif isinstance(event, Result):
             self._on_result(event, now_s)
+        elif isinstance(event, Restraint):
+            self.fitness.tell(**vars(event))
+            self._effects.notes.append(self.fitness.profile.restraint or "back at full speed")
         elif isinstance(event, DiskFailed):
             self._halted_until_s = self._disk_retry_at_s = event.retry_at_s
             self.fitness.rest(event.reason, event.retry_at_s)
@@ -209,8 +220,8 @@ class AgentMachine:
         if not progress.complete:
             self.assignment.checkpoint(progress, now_s)
             return
-        usage, bytes_per_s = self._meter.usage(), self.uplink.upload_bytes_per_s
-        self.assignment.complete(progress, self.holdings.replica, usage, bytes_per_s, now_s)
+        bytes_per_s = self.uplink.upload_bytes_per_s
+        self.assignment.complete(progress, self.holdings.replica, self._meter, bytes_per_s, now_s)
         self.fitness.succeed()
         steps, train_s = progress.tally.steps, progress.tally.train_s
         self._effects.notes.append(f"round {progress.task.round}: {steps} steps in {train_s:.2f} s")
@@ -250,4 +261,4 @@ class AgentMachine:
         self._told_while_sending |= bool(in_hand and not self.assignment.progress)
         profile = None if self._told == self._telling else self.fitness.profile
         state = held.job, held.plan_digest, held.replica.digest, in_hand
-        return Status(self._serial, *state, self._meter.usage(), profile)
+        return Status(self._serial, *state, self._meter.usage(), profile, self._meter.temperature_c)

@@ -1,25 +1,45 @@
 """What the job has cost this device so far."""
 
+import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from fedling.boards import Board
-from fedling.machine import Entropy, Saved
-from fedling.packing import unpack
+from fedling.machine import Changes, Entropy, Saved
+from fedling.packing import pack, unpack
 from fedling.protocol.messages import Usage
 
-USAGE_KEY = "usage"
+USAGE_KEY, SPENDING_KEY = "usage", "spending"
 METER_ID_BYTES = 4
+HOUR_S = 3600
+
+ByteKind = Literal["model", "update", "resent"]
+
+QUIET_SHARE, IDLE_MEMORY_S = 0.05, 60.0
+"""While the agent uses less of a core than this, a sensor shows the board's draw without it."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Totals since the process started."""
+    """Totals since the process started. `coding_s` is the part of `cpu_s` spent off training."""
 
     elapsed_s: float = 0.0
     cpu_s: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    coding_s: float = 0.0
+
+
+class _Spending(Struct):
+    """Joules above idle, by the hours for which the agent has run, through all jobs."""
+
+    clock_s: float = 0.0
+    by_hour: dict[int, float] = {}
 
 
 class Meter:
@@ -29,23 +49,83 @@ class Meter:
         self, board: Board, read: Callable[[], Reading], saved: Saved, entropy: Entropy
     ) -> None:
         self._board, self._read, self._entropy = board, read, entropy
-        self._origin = Reading()
-        self._carried = Usage(entropy(METER_ID_BYTES))
-        if USAGE_KEY in saved:
-            self._carried = unpack(saved[USAGE_KEY], Usage)
+        self._lock, self._last = threading.RLock(), Reading()
+        self._idle_w: float | None = None
+        self._sensor_is_live = False
+        self._spending = unpack(saved.get(SPENDING_KEY, pack({})), _Spending)
+        usage = unpack(saved[USAGE_KEY], Usage) if USAGE_KEY in saved else None
+        self._totals: dict[str, float] = asdict(usage or Usage())
+        self._id = usage.meter if usage else entropy(METER_ID_BYTES)
+        del self._totals["meter"]
+        self.temperature_c: int | None = None
 
     def restart(self) -> None:
-        self._origin, self._carried = self._read(), Usage(self._entropy(METER_ID_BYTES))
+        with self._lock:
+            self.usage()
+            self._id, self._totals = self._entropy(METER_ID_BYTES), dict.fromkeys(self._totals, 0)
+
+    def count(self, kind: ByteKind, size: int) -> None:
+        with self._lock:
+            self._totals[f"bytes_{kind}"] += size
+
+    def book(self, watts: float | None, measured: bool = True) -> None:
+        """Closes the time since the last call, at a sensor's mean power or else by the profile."""
+        with self._lock:
+            self._sensor_is_live, before, now = watts is not None, self._last, self._read()
+            self._last, seconds = now, now.elapsed_s - before.elapsed_s
+            cpu_s, coding_s = now.cpu_s - before.cpu_s, now.coding_s - before.coding_s
+            up, down = now.bytes_up - before.bytes_up, now.bytes_down - before.bytes_down
+            radio_j, busy_j = self._board.radio_j(up, down), self._board.core_w * cpu_s
+            total_j = self._board.idle_w * seconds + busy_j + radio_j
+            if watts is not None:
+                total_j = watts * seconds
+                if quiet := cpu_s < QUIET_SHARE * seconds:
+                    self._learn_idle(max(watts - radio_j / seconds, 0), seconds)
+                above_j = max(total_j - (self._idle_w or self._board.idle_w) * seconds, 0)
+                radio_j = min(radio_j, total_j if quiet else above_j)
+                busy_j = 0 if quiet else above_j - radio_j
+            coding_j = busy_j * min(coding_s / cpu_s, 1) if cpu_s > 0 else 0
+            spent = {"bytes_up": up, "bytes_down": down, "cpu_ms": 1000 * cpu_s}
+            joules = {
+                "energy": total_j,
+                "training": busy_j - coding_j,
+                "coding": coding_j,
+                "radio": radio_j,
+            }
+            joules["measured"] = total_j * (measured and watts is not None)
+            for name, amount in (spent | {f"{n}_mj": 1000 * j for n, j in joules.items()}).items():
+                self._totals[name] += amount
+            self._spend(busy_j + radio_j, seconds)
 
     def usage(self) -> Usage:
-        now, origin, carried = self._read(), self._origin, self._carried
-        cpu_s = now.cpu_s - origin.cpu_s
-        up, down = now.bytes_up - origin.bytes_up, now.bytes_down - origin.bytes_down
-        energy_j = self._board.estimate_j(now.elapsed_s - origin.elapsed_s, cpu_s, up, down)
-        return Usage(
-            carried.meter,
-            carried.bytes_up + up,
-            carried.bytes_down + down,
-            carried.cpu_ms + round(1000 * cpu_s),
-            carried.energy_mj + round(1000 * energy_j),
-        )
+        """With a sensor, its energy is as of the last sample."""
+        with self._lock:
+            if not self._sensor_is_live:
+                self.book(None)
+            now, last = self._read(), self._last
+            since = Counter(
+                bytes_up=now.bytes_up - last.bytes_up, bytes_down=now.bytes_down - last.bytes_down
+            )
+            return Usage(
+                self._id, **{n: round(total) + since[n] for n, total in self._totals.items()}
+            )
+
+    @property
+    def spent_in_a_day_j(self) -> float:
+        with self._lock:
+            return sum(self._spending.by_hour.values())
+
+    def rows(self) -> Changes:
+        with self._lock:
+            return {USAGE_KEY: pack(self.usage()), SPENDING_KEY: pack(self._spending)}
+
+    def _learn_idle(self, watts: float, seconds: float) -> None:
+        before = self._idle_w or watts
+        self._idle_w = before + (watts - before) * min(seconds / IDLE_MEMORY_S, 1)
+
+    def _spend(self, joules: float, seconds: float) -> None:
+        spending = self._spending
+        spending.clock_s += seconds
+        hour = int(spending.clock_s // HOUR_S)
+        spending.by_hour = {h: j for h, j in spending.by_hour.items() if h >= hour - 24}
+        spending.by_hour[hour] = spending.by_hour.get(hour, 0) + joules

@@ -2,8 +2,8 @@
 
 import os
 import threading
+import time
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 from edge_agent.assignment import RESIDUAL_KEY, TASK_KEY
@@ -18,11 +18,13 @@ from edge_agent.owners_model import owners_engine
 from edge_agent.pace import Pace
 from edge_agent.published import SERVICE_COPY, PublishingDisk
 from edge_agent.replica import MODEL_PREFIX
+from edge_agent.watch import Watch
 from edge_agent.workshop import Workshop
 from fedling.data.shelf import Shelf
 from fedling.errors import FormatError
 from fedling.files import locked
 from fedling.loop import Loop
+from fedling.machine import Saved
 from fedling.plan.memory import model_need_mib, modelled_room_mib, need_mib
 from fedling.protocol.messages import Profile
 from fedling.protocol.signed_plan import open_plan
@@ -42,9 +44,14 @@ def run_agent(home: Home, pace: Pace) -> None:
     limit_memory(limit, threads)
     room_mib = room_gauge(limit)
     topics, started_s = Topics(bundle.fleet), pace.now_s()
+    # This thread codes, saves and talks; the others train.
+    main_clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def read() -> Reading:
-        return Reading(pace.now_s() - started_s, pace.cpu_s(), **vars(link.traffic))
+        coding_s = time.clock_gettime(main_clock)
+        return Reading(
+            pace.now_s() - started_s, pace.cpu_s(), coding_s=coding_s, **vars(link.traffic)
+        )
 
     with (
         locked(home.lock, f"another agent is running in {home.folder}"),
@@ -54,10 +61,13 @@ def run_agent(home: Home, pace: Pace) -> None:
         _shed_what_cannot_fit(store, home, bundle.fleet_key, modelled_room_mib(limit))
         meter = Meter(board, read, store.load(), os.urandom)
         profile, stopping = Profile(board.name, pace.emulated), threading.Event()
-        workshop = Workshop(
-            Shelf(home.cache, source_of(membership)), room_mib, pace, engine, stopping
-        )
-        build = partial(AgentMachine, bundle, profile, meter, os.urandom)
+        watch, shelf = Watch(membership, meter, pace), Shelf(home.cache, source_of(membership))
+        watch.start(stopping)
+        workshop = Workshop(shelf, room_mib, pace, engine, stopping, lambda: watch.guest.restraint)
+
+        def build(saved: Saved) -> AgentMachine:
+            return AgentMachine(bundle, profile, watch.guest.restraint, meter, os.urandom, saved)
+
         public = os.environ.get("RUNTIME_DIRECTORY", "")
         copy = (
             Path(public, SERVICE_COPY.name)
@@ -65,7 +75,7 @@ def run_agent(home: Home, pace: Pace) -> None:
             else None
         )
         disk = PublishingDisk(store, home, copy) if copy else store
-        Loop(link, workshop.perform, stopping).run(build, disk)
+        Loop(link, workshop.perform, stopping).run(build, disk, watch.news)
 
 
 def _shed_what_cannot_fit(store: Store, home: Home, fleet_key: bytes, room_mib: int) -> None:

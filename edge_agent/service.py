@@ -7,6 +7,8 @@ from string import Template
 
 from edge_agent.home import SERVICE_FOLDER, Home
 from edge_agent.owners_model import owners_files
+from edge_agent.sensors.power import pmic_program
+from edge_agent.sensors.sysfs import SYSFS
 from fedling import systemd
 from fedling.config import split_function
 from fedling.data.sources import FILE_NAMES, walk
@@ -33,7 +35,11 @@ def install_service(home: Home, root: Path) -> Path:
         with locked(home.lock, f"an agent is running in {home.folder}; stop it first"):
             home.move_to(target)
     arguments = ["edge_agent", "run", "--state", str(SERVICE_FOLDER)]
-    gpu = _gpu_settings(root) if code or has_cuda() else ""
+    gpu = (
+        _gpu_settings(root)
+        if code or has_cuda() or pmic_program(SYSFS) or membership.power_command
+        else ""
+    )
     return systemd.install_unit(
         UNIT, root, arguments, [data, *(f.parent for f in code + loader)], gpu=gpu
     )

@@ -10,7 +10,7 @@ from edge_agent.work import Calibration
 from fedling.files import is_locked
 from fedling.machine import rows_under
 from fedling.packing import pack, unpack
-from fedling.protocol.messages import ModelParcel, Usage
+from fedling.protocol.messages import ModelParcel, Usage, energy_source
 from fedling.store import read_rows
 
 
@@ -19,6 +19,11 @@ def describe(home: Home) -> dict[str, str]:
     keys = (MODEL_PREFIX, TASK_KEY, OUTBOX_KEY, CALIBRATION_KEY, TROUBLE_KEY, USAGE_KEY)
     rows = read_rows(home.state, *keys)
     usage = unpack(rows.get(USAGE_KEY, pack([])), Usage)
+    source, above_mj = (
+        energy_source(usage.energy_mj, usage.measured_mj),
+        usage.training_mj + usage.coding_mj + usage.radio_mj,
+    )
+    energy = f"{usage.energy_mj / 1000:.1f} J ({source}), {above_mj / 1000:.1f} J of it above idle"
     lines = {
         "device": f"{membership.bundle.name}, on a {membership.profile().name} board",
         "agent": "running" if running else "not running",
@@ -31,7 +36,7 @@ def describe(home: Home) -> dict[str, str]:
         if TASK_KEY in rows
         else "none",
         "traffic": f"{usage.bytes_up:,} bytes up, {usage.bytes_down:,} down",
-        "energy": f"{usage.energy_mj / 1000:.1f} J (estimated), {usage.cpu_ms / 1000:.1f} s of CPU",
+        "energy": f"{energy}, {usage.cpu_ms / 1000:.1f} s of CPU",
     }
     if parcels := list(rows_under(rows, MODEL_PREFIX).values()):
         parcel = unpack(parcels[-1], ModelParcel)

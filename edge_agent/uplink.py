@@ -5,9 +5,10 @@ One chunk in flight, sized to about a second of the link, never starves MQTT's k
 
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from random import Random
 
+from edge_agent.meter import ByteKind
 from fedling.errors import FormatError
 from fedling.machine import Datagram, Effects, Entropy, LinkChanged
 from fedling.packing import pack, unpack_union
@@ -42,7 +43,15 @@ UNKNOWN_KEY = (
 
 
 class Uplink:
-    def __init__(self, name: str, key: bytes, entropy: Entropy, effects: Effects) -> None:
+    def __init__(
+        self,
+        name: str,
+        key: bytes,
+        count: Callable[[ByteKind, int], None],
+        entropy: Entropy,
+        effects: Effects,
+    ) -> None:
+        self._count, self._furthest_sent = count, (b"", 0)
         self._name, self._key, self._entropy, self._effects = name, key, entropy, effects
         self._boot, self._rng = entropy(session.BOOT_BYTES), Random(entropy(8))
         self._link_up = False
@@ -84,7 +93,9 @@ class Uplink:
                     self._complain(NO_COORDINATOR)
                 if self._tries and not isinstance(request, Status):
                     self.chunk_bytes = max(self.chunk_bytes // 2, MIN_CHUNK_BYTES)
-                self._send(self._channel.seal(pack(request)), now_s)
+                frame = self._channel.seal(pack(request))
+                self._count_sent(request, len(frame))
+                self._send(frame, now_s)
             self._effects.wake_by(self._retry_at_s)
 
     def receive(self, frame: bytes, now_s: float) -> Reply | None:
@@ -141,10 +152,24 @@ class Uplink:
         self._retry_at_s = now_s + backoff_s(patience_s, self._tries, LONGEST_PATIENCE_S, self._rng)
         self._tries += 1
 
+    def _count_sent(self, request: Request, frame_bytes: int) -> None:
+        if not isinstance(request, Upload):
+            self._count("resent", frame_bytes * (self._tries > 0))
+            return
+        digest, furthest = self._furthest_sent
+        furthest, end = furthest * (digest == request.digest), request.offset + len(request.data)
+        fresh = min(max(end - furthest, 0), len(request.data))
+        self._count("update", fresh)
+        self._count("resent", len(request.data) - fresh if fresh else frame_bytes)
+        self._furthest_sent = request.digest, max(furthest, end)
+
     def _learn_from(self, reply: Reply, now_s: float) -> None:
         self.heard_at_s, self.trouble = now_s, ""
         request = self._request
-        if request is None or not _answers(reply, request):
+        awaited = request is not None and _answers(reply, request)
+        if isinstance(reply, Chunk):
+            self._count("model" if awaited else "resent", len(reply.data))
+        if not awaited:
             return
         self._request = None
         took_s = now_s - self._asked_at_s

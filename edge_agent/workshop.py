@@ -10,6 +10,7 @@ import numpy as np
 from edge_agent.assessment import NO_ROOM, assess
 from edge_agent.engine import Engine, spare_mib
 from edge_agent.features import FeatureCache
+from edge_agent.guest import Restraint
 from edge_agent.library import Library, StillReading
 from edge_agent.pace import Pace
 from edge_agent.trials import Trials
@@ -57,12 +58,13 @@ class Workshop:
         pace: Pace,
         engine: Engine,
         stopping: threading.Event,
+        restraint: Callable[[], Restraint] = Restraint,
     ) -> None:
         """`gauge` tells the MiB for the data and the plan together."""
         self._pace, self._engine, self._stopping = pace, engine, stopping
         self._library, self._gauge, self._room_mib = Library(shelf, stopping), gauge, gauge()
         self._data: Dataset | None = None
-        self._findings = Findings()
+        self._findings, self._restraint = Findings(), restraint
         self._cache: FeatureCache | None = None
 
     def perform(self, work: Work) -> Event:
@@ -171,9 +173,12 @@ class Workshop:
             loss_sum += trainer.step(batch.x, batch.y, task.learning_rate, rng, features)
             flops = plan.step_flops + plan.feature_flops * computed / len(rows)
             self._pace.after_step(flops, started_s)
+            if self._restraint().slowed:
+                self._stopping.wait(self._pace.now_s() - started_s)
             steps += 1
             took_s = self._pace.now_s() - began_s
-            if steps >= task.steps or took_s >= SLICE_S or self._stopping.is_set():
+            interrupted = self._stopping.is_set() or self._restraint().paused
+            if steps >= task.steps or took_s >= SLICE_S or interrupted:
                 break
         tally = Tally(steps, len(samples), loss_sum, done.tally.train_s + took_s, score)
         return Trained(

@@ -27,6 +27,7 @@ class Board(Struct, frozen=True):
     radio_uj_per_byte_up: Annotated[float, Meta(ge=0, le=1e6)] = 2.4
     radio_uj_per_byte_down: Annotated[float, Meta(ge=0, le=1e6)] = 1.2
     device_tree: tuple[str, ...] = ()
+    hot_c: Annotated[float, Meta(ge=30, le=150)] = 80
 
     def __post_init__(self) -> None:
         if not self.name.isprintable():
@@ -34,8 +35,12 @@ class Board(Struct, frozen=True):
         if self.load_w < self.idle_w:
             raise ValueError("load_w is below idle_w")
 
-    def estimate_j(self, elapsed_s: float, cpu_s: float, bytes_up: int, bytes_down: int) -> float:
-        """Idle draw throughout, one core's share of the load while busy, and the radio."""
-        busy_j = (self.load_w - self.idle_w) / self.cores * cpu_s
-        radio_uj = self.radio_uj_per_byte_up * bytes_up + self.radio_uj_per_byte_down * bytes_down
-        return self.idle_w * elapsed_s + busy_j + radio_uj / 1e6
+    @property
+    def core_w(self) -> float:
+        """One busy core's share of the load."""
+        return (self.load_w - self.idle_w) / self.cores
+
+    def radio_j(self, bytes_up: int, bytes_down: int) -> float:
+        return (
+            self.radio_uj_per_byte_up * bytes_up + self.radio_uj_per_byte_down * bytes_down
+        ) / 1e6

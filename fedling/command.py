@@ -2,6 +2,7 @@
 
 import logging
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,19 @@ root_option = click.option(
 _EXTRA_PACKAGES = {"amqtt", "onnx", "rich", "safetensors", "sklearn", "torch"}
 
 
+class _LogFormat(logging.Formatter):
+    """No times, which the journal adds. For the journal, each line begins with its priority."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        stream = os.fstat(2)
+        self._journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = {logging.INFO: 6, logging.WARNING: 4}.get(record.levelno, 3)
+        return textwrap.indent(super().format(record), f"<{priority}>" * self._journal)
+
+
 class Program(click.Group):
     """Shows a fault that the user can fix as one message."""
 
@@ -43,7 +57,8 @@ class Program(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Set before numpy loads. Its products here are small, and idle BLAS threads spin.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        logging.basicConfig(format="%(message)s", level=logging.WARNING)
+        (handler := logging.StreamHandler()).setFormatter(_LogFormat())
+        logging.basicConfig(handlers=[handler], level=logging.WARNING)
         for package in ("fedling", "edge_agent", "coordinator"):
             logging.getLogger(package).setLevel(logging.INFO)
         try:

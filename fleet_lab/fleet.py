@@ -59,7 +59,7 @@ class Fleet(ABC):
     def _pass(self, seconds: float) -> None: ...
 
     def set_fault(self, name: str, kind: str, active: bool) -> None:
-        known = self.names + [COORDINATOR] * (kind != "link_down")
+        known = self.names + [COORDINATOR] * (kind in ("power_cut", "stall", "full_disk"))
         if name not in known:
             raise FedlingError(f"no emulated device '{name}'; {suggestion(name, known)}")
         self._apply_fault(name, kind, active)

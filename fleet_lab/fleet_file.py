@@ -47,7 +47,16 @@ LINK_KINDS = {
 class Fault(Struct, frozen=True):
     """It begins at a time, or once a round is done. Without `for_s` it never ends."""
 
-    kind: Literal["power_cut", "link_down", "stall", "full_disk", "clock_jump"]
+    kind: Literal[
+        "power_cut",
+        "link_down",
+        "stall",
+        "full_disk",
+        "clock_jump",
+        "overheat",
+        "under_voltage",
+        "low_battery",
+    ]
     at_s: Seconds | None = None
     at_round: Annotated[int, Meta(ge=0)] | None = None
     for_s: Seconds | None = None

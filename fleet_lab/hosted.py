@@ -4,14 +4,16 @@ Its standard input is a line to the lab. Each line on it shifts the wall clock b
 seconds, and its end means that the lab is gone, so no child outlives even a killed lab.
 """
 
-import json
 import os
 import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
-PACE_VARIABLE = "FEDLING_LAB_PACE"
+import msgspec
+
+BOARD_VARIABLE = "FEDLING_LAB_BOARD"
 ORPHAN_GRACE_S = 5.0
 
 
@@ -36,10 +38,16 @@ def main(program: str, *arguments: str) -> None:
         coordinator(arguments, program)
     else:
         from edge_agent.cli import main as agent
-        from fleet_lab.pace import BoardPace
+        from edge_agent.pace import Pace
+        from fedling.boards import Board
+        from fleet_lab.pace import EmulatedBoard
 
-        pace = os.environ.get(PACE_VARIABLE)
-        agent(arguments, program, obj=BoardPace(*json.loads(pace)) if pace else None)
+        sysfs, board, steps_per_s = msgspec.json.decode(
+            os.environ[BOARD_VARIABLE], type=tuple[str, Board | None, float | None]
+        )
+        pace = EmulatedBoard(board, steps_per_s) if board else Pace()
+        pace.sysfs = Path(sysfs)
+        agent(arguments, program, obj=pace)
 
 
 if __name__ == "__main__":

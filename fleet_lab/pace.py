@@ -3,7 +3,8 @@
 import time
 
 from edge_agent.pace import Pace
-from fedling.boards import modelled_step_s
+from fedling.boards import Board, modelled_step_s
+from fleet_lab.sensors import set_energy
 
 
 class BoardPace(Pace):
@@ -25,8 +26,21 @@ class BoardPace(Pace):
 
     def after_step(self, flops: float, started_s: float, steps: float = 1) -> None:
         wait_s = max(started_s + steps * self.step_s(flops) - time.monotonic(), 0)
-        self._waited_s += wait_s
         time.sleep(wait_s)
+        self._waited_s += wait_s
+
+
+class EmulatedBoard(BoardPace):
+    """Its power sensor shows what its profile would draw, but for the radio."""
+
+    def __init__(self, board: Board, steps_per_s: float | None) -> None:
+        super().__init__(board.train_gflops, steps_per_s)
+        self._board = board
+
+    def feed_sensors(self) -> None:
+        set_energy(
+            self.sysfs, self._board.idle_w * self.now_s() + self._board.core_w * self.cpu_s()
+        )
 
 
 class ModelledPace(BoardPace):

@@ -1,10 +1,10 @@
 """A fleet of real processes: the coordinator, and each agent behind its own proxy."""
 
-import json
 import os
 import signal
 import time
 
+import msgspec
 from msgspec.structs import replace
 
 from coordinator.access import access_for, local_address
@@ -21,9 +21,10 @@ from fedling.transport.access import Access, Address
 from fleet_lab.child import Child
 from fleet_lab.fleet import Fleet
 from fleet_lab.fleet_file import DeviceSpec, Link
-from fleet_lab.hosted import PACE_VARIABLE
+from fleet_lab.hosted import BOARD_VARIABLE
 from fleet_lab.proxy import Network, Proxy, free_port
 from fleet_lab.scenario import Scenario
+from fleet_lab.sensors import AILMENTS, build_tree, set_ailment
 
 MAX_PROCESSES = 200
 
@@ -88,6 +89,8 @@ class ProcessFleet(Fleet):
             child.send(signal.SIGSTOP if active else signal.SIGCONT)
         elif kind == "full_disk":
             child.set_disk_full(active)
+        elif kind in AILMENTS:
+            set_ailment(self.home(name).folder.with_name("sys"), kind, active)
         elif name in self.proxies:
             self.proxies[name].set_cut(active)
         else:
@@ -111,8 +114,10 @@ class ProcessFleet(Fleet):
         data, cores = str(self.scenario.data[device.name]), len(os.sched_getaffinity(0))
         threads = max(cores // len(self.scenario.emulated), 1)
         home.join(Membership(bundle, data, device.board, device.memory_mib, threads))
-        pace = json.dumps([device.profile.train_gflops, device.steps_per_s])
-        environment = {PACE_VARIABLE: pace} if device.board or device.steps_per_s else {}
+        sysfs = build_tree(home.folder.with_name("sys"))
+        board = device.profile if device.board or device.steps_per_s else None
+        emulation = msgspec.json.encode([str(sysfs), board, device.steps_per_s])
+        environment = {BOARD_VARIABLE: emulation.decode()}
         command = ["fedling-agent", "run", "--state", str(home.folder)]
         return Child(command, home.folder.with_name("agent.log"), environment)
 

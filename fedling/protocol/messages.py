@@ -30,6 +30,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Digest = Annotated[bytes, Meta(max_length=8)]
 Sum = Annotated[float, Meta(ge=-MAX_SUM, le=MAX_SUM)]
 Name = Annotated[str, Meta(min_length=1, max_length=100)]
+Degrees = Annotated[int, Meta(ge=-100, le=200)]
 ParcelKind = Literal["plan", "deltas", "snapshot"]
 Piece = Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_CHARS)]
@@ -45,13 +46,31 @@ class Record(Struct, frozen=True, array_like=True):
 
 
 class Usage(Record, frozen=True):
-    """Running totals for one job. `meter` is drawn anew whenever they start from zero."""
+    """Running totals for one job. `meter` is drawn anew whenever they start from zero.
+
+    The energy that is not training, coding or radio is idle, and what is not measured is estimated.
+    The bytes that are not model, update or resent are control.
+    """
 
     meter: Digest = b""
     bytes_up: Count = 0
     bytes_down: Count = 0
     cpu_ms: Count = 0
     energy_mj: Count = 0
+    training_mj: Count = 0
+    coding_mj: Count = 0
+    radio_mj: Count = 0
+    measured_mj: Count = 0
+    bytes_model: Count = 0
+    bytes_update: Count = 0
+    bytes_resent: Count = 0
+
+
+def energy_source(energy_mj: int, measured_mj: int) -> str:
+    """The moments before a sensor's first sample do not count against it."""
+    if not measured_mj:
+        return "estimated"
+    return "measured" if measured_mj >= 0.98 * energy_mj else "partly measured"
 
 
 class Choice(Record, frozen=True):
@@ -129,11 +148,19 @@ class Profile(Record, frozen=True):
     census: Census | None = None
     score: Score | None = None
     threshold: float | None = None
+    paused: Problem = ""
+    slowed: Problem = ""
 
     def __post_init__(self) -> None:
         names = (*self.census.classes, *map(str, self.census.columns)) if self.census else ()
-        if not "".join((self.board, self.problem, *self.skipped, *names)).isprintable():
+        if not "".join(
+            (self.board, self.problem, self.paused, self.slowed, *self.skipped, *names)
+        ).isprintable():
             raise ValueError("control characters, which could steer the operator's terminal")
+
+    @property
+    def restraint(self) -> str:
+        return f"paused: {self.paused}" if self.paused else self.slowed and f"slowed: {self.slowed}"
 
 
 class Parcel(Record, frozen=True):
@@ -182,6 +209,7 @@ class Update(Record, frozen=True):
     usage: Usage
     delta: bytes
     score: Score | None = None
+    temperature_c: Degrees | None = None
 
 
 class Status(Record, frozen=True, tag=0):
@@ -194,6 +222,7 @@ class Status(Record, frozen=True, tag=0):
     working_on: Count
     usage: Usage
     profile: Profile | None
+    temperature_c: Degrees | None = None
 
 
 class Fetch(Record, frozen=True, tag=1):

@@ -3,6 +3,7 @@
 import threading
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from random import Random
 
 from coordinator import workshop as gateway
@@ -12,9 +13,11 @@ from coordinator.machine import CoordinatorMachine
 from coordinator.records import MODELLED_KEY
 from coordinator.summary import STATE_PREFIXES, Summary, summarize
 from edge_agent.engine import Engine
+from edge_agent.guest import HOLD_S, Guest, Manners
 from edge_agent.machine import AgentMachine
 from edge_agent.memory import limit_mib
 from edge_agent.meter import Meter, Reading
+from edge_agent.sensors.health import HealthSensors
 from edge_agent.workshop import Workshop
 from fedling.data.shelf import Shelf
 from fedling.data.sources import Source
@@ -30,6 +33,7 @@ from fleet_lab.fleet import Fleet
 from fleet_lab.fleet_file import DeviceSpec, Link
 from fleet_lab.pace import ModelledPace
 from fleet_lab.scenario import Scenario
+from fleet_lab.sensors import AILMENTS, build_tree, set_ailment
 from fleet_lab.simulation.clock import Clock
 from fleet_lab.simulation.node import Node, Program
 from fleet_lab.simulation.radio import Chaos, Radio
@@ -64,6 +68,9 @@ class SimulatedFleet(Fleet):
         self.compiled = compiled or (self._gateway.prepare(sample) if sample else {})
         self.nodes: dict[str, Node] = {}
         self.radios: dict[str, Radio] = {}
+        self._guests = {
+            device.name: Guest(device.profile, Manners()) for device in scenario.devices
+        }
         self._add(COORDINATOR, None)
         self.nodes[COORDINATOR].disk.rows.update(self.compiled, **{MODELLED_KEY: b""})
         for device in scenario.devices:
@@ -111,10 +118,21 @@ class SimulatedFleet(Fleet):
             node.set_stalled(active)
         elif kind == "full_disk":
             node.disk.full = active
+        elif kind in AILMENTS:
+            set_ailment(self._sysfs(name), kind, active)
+            for after_s in (0, HOLD_S + 1):
+                self.clock.at(self.now_s + after_s, partial(self._review, name))
         else:
             radio.cut = active
             if active:
                 radio.reset()
+
+    def _sysfs(self, name: str) -> Path:
+        return build_tree(self.scenario.folder / "devices" / name / "sys")
+
+    def _review(self, name: str) -> None:
+        health = HealthSensors(self._sysfs(name)).read()
+        self.nodes[name].feed(self._guests[name].review(health, 0, 0, 0, self.now_s))
 
     def _pass(self, seconds: float) -> None:
         self.clock.run_until(self.now_s + seconds)
@@ -156,4 +174,8 @@ class SimulatedFleet(Fleet):
 
         bundle = self._members.bundle(device.name, Access(("mqtt://simulated",)))
         meter, profile = Meter(board, read, saved, entropy), Profile(board.name, emulated=True)
-        return Program(partial(AgentMachine, bundle, profile, meter, entropy), perform)
+        guest = self._guests[device.name]
+        return Program(
+            lambda rows: AgentMachine(bundle, profile, guest.restraint, meter, entropy, rows),
+            perform,
+        )

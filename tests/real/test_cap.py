@@ -31,7 +31,7 @@ def test_the_cap_holds_through_kills_and_a_new_join(job, programs):
             agent.wait()
             return status
 
-        assert "a number of megabytes" in programs.run(*join, "--daily-mb", "nan", code=2)
+        assert "give a number" in programs.run(*join, "--daily-mb", "nan", code=2)
         run_until(lambda _: moved() > 100_000)
         run_until(lambda log: "daily cap of 1 MB is used up" in log)
         before = moved()
