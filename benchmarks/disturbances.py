@@ -19,7 +19,7 @@ from random import Random
 import click
 import msgspec
 
-from coordinator.summary import Summary
+from coordinator.figures import Summary
 from fedling.shipped import MODELS
 from fleet_lab.processes import ProcessFleet
 from fleet_lab.proxy import free_port

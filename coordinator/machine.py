@@ -79,7 +79,9 @@ class CoordinatorMachine:
     def _on(self, event: Event, now_s: float) -> None:
         if isinstance(event, Datagram):
             if request := self._gate.receive(event, now_s):
-                self._pulse.on_heard(self.campaign, device := self.devices[event.device], now_s)
+                self._pulse.on_heard(
+                    self.campaign, device := self.devices[event.device], request, now_s
+                )
                 self._on_request(device, request, now_s)
                 self._pulse.observe(self.campaign, [device], now_s)
         elif isinstance(event, LinkChanged):

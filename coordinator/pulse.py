@@ -11,6 +11,7 @@ from coordinator.records import NO_BROKER, PULSE_KEY, Pulse
 from coordinator.timeline import Timeline
 from fedling.machine import Effects
 from fedling.packing import pack
+from fedling.protocol.messages import Request, Upload
 
 PULSE_S = 1.0
 COUNT_SAVE_S = 60.0
@@ -34,10 +35,16 @@ class PulseTaker:
         self._saved: Pulse | None = None
         self._next_s = self._count_next_s = -math.inf
 
-    def on_heard(self, campaign: Campaign | None, device: Device, now_s: float) -> None:
+    def on_heard(
+        self, campaign: Campaign | None, device: Device, request: Request, now_s: float
+    ) -> None:
+        """A device that greets anew was offline, and one whose update arrives was sending."""
         absence_s = self._gate.take_absence_s(device.name)
-        if absence_s and campaign and (time_s := campaign.history.time_s(now_s)):
-            self._timeline.was_away(device, absence_s, time_s)
+        if campaign and (time_s := campaign.history.time_s(now_s)):
+            if absence_s:
+                self._timeline.backdate(device, "offline", absence_s, time_s)
+            elif isinstance(request, Upload) and device.activity == "training":
+                self._timeline.backdate(device, "sending", math.inf, time_s)
 
     def observe(self, campaign: Campaign | None, devices: Iterable[Device], now_s: float) -> None:
         if campaign and (time_s := campaign.history.time_s(now_s)) is not None:

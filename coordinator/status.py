@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from coordinator import fleet
+from coordinator.figures import DeviceSummary, Summary
 from coordinator.job_file import JobFile
-from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, DeviceSummary, Summary, summarize
+from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, summarize
 from fedling.data.spec import counted
 from fedling.files import is_locked
 from fedling.machine import rows_under

@@ -1,11 +1,13 @@
-"""The job's summary, as `fedling status --json` prints it. It is read from the saved rows alone."""
+"""Makes a job's summary and timeline from its saved rows alone."""
 
+import statistics
 from collections.abc import Iterable
 
-from msgspec import Struct
 from msgspec.structs import asdict
 
 from coordinator import records
+from coordinator.figures import DeviceRound, DeviceSummary, RoundSummary, Spent, Summary
+from coordinator.hindrances import hindrances
 from coordinator.job import MAX_SCORING_GAP, Job
 from coordinator.records import Cost, DeviceRecord, Doing, Progress, Pulse, RoundRecord, Span
 from fedling.data.spec import Task
@@ -23,82 +25,6 @@ STATE_PREFIXES = (
 )
 HISTORY_PREFIXES = (records.ROUND_PREFIX, records.METRICS_PREFIX, records.HELD_OUT_PREFIX)
 TIMELINE_PREFIXES = records.TIMELINE_PREFIX, records.DOING_KEY, records.PROGRESS_KEY
-
-NOTABLE_DELAY = 0.05
-"""Of the job's time."""
-
-
-class Spent(Struct, frozen=True):
-    bytes_up: int
-    bytes_down: int
-    cpu_s: float
-    energy_j: float
-    energy_source: str
-    energy_above_idle_j: float
-    energy_by_kind_j: dict[str, float]
-    bytes_by_kind: dict[str, int]
-
-
-class DeviceRound(Spent, frozen=True):
-    steps: int
-    staleness: int
-    loss: float
-
-
-class DeviceSummary(Spent, frozen=True):
-    """An emulated device's CPU time is that of the board which it models."""
-
-    updates_applied: int
-    updates_refused: int
-    epsilon: float | None
-    state: str
-    last_error: str
-    version: int | None
-    samples: int
-    board: str | None
-    emulated: bool
-    precision: str | None
-    steps_per_s: float | None
-    engine: str
-    threads: int
-    part_size: int | None
-    frozen_layers: int
-    room_mib: int | None
-    skipped: dict[str, int]
-    held_out: dict[str, float]
-    activity: str
-    slowed: str
-    staleness: int
-    delay_s: float
-    temperature_c: int | None
-
-
-class RoundSummary(Struct, frozen=True):
-    round: int
-    time_s: float
-    metrics: dict[str, float]
-    held_out: dict[str, float]
-    devices: dict[str, DeviceRound]
-
-
-class Summary(Struct, frozen=True):
-    """`metrics` are on the gateway's test set, or without one those `held_out`."""
-
-    rounds: int
-    metrics: dict[str, float]
-    metrics_source: str
-    held_out: dict[str, float]
-    held_out_samples: int
-    best_round: int | None
-    test_skipped: dict[str, int]
-    held_back_by: dict[str, str]
-    state: str
-    reason: str
-    time_s: float
-    time_source: str
-    messages_refused: int
-    devices: dict[str, DeviceSummary]
-    history: list[RoundSummary]
 
 
 def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> Summary:
@@ -143,7 +69,7 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
         held_out_samples=progress.held_out_samples,
         best_round=progress.best or None,
         test_skipped=progress.test_skipped,
-        held_back_by=_hindrances(devices, state, progress.time_s),
+        held_back_by=hindrances(devices, state, progress.time_s, progress.version),
         state=state,
         reason=reason,
         time_s=round(progress.time_s, 3),
@@ -202,33 +128,10 @@ def _device(
         slowed=profile.slowed if profile else "",
         staleness=record.staleness,
         delay_s=round(record.delay_s, 2),
+        overhead_s=round(statistics.median_low(record.overheads_s or [0]), 2),
         temperature_c=record.temperature_c,
         skipped=profile.skipped if profile else {},
         held_out=metrics_of(task, record.score, threshold) if record.score else {},
-    )
-
-
-def _hindrances(devices: dict[str, DeviceSummary], state: str, time_s: float) -> dict[str, str]:
-    """Worst first: those whom a stalled job lacks, or those who have cost it much of its time."""
-    if state in ("stalled", "waiting"):
-        return {
-            n: _trouble_of(d) for n, d in devices.items() if d.state not in ("online", "revoked")
-        }
-    fastest = max((device.steps_per_s or 0 for device in devices.values()), default=0)
-    found = {}
-    for name, device in sorted(devices.items(), key=lambda item: -item[1].delay_s):
-        if device.delay_s > max(NOTABLE_DELAY * time_s, 1):
-            slow = (device.steps_per_s or fastest) < fastest / 2
-            pace = f"it does {device.steps_per_s} steps a second, against the fastest's {fastest}"
-            why = _trouble_of(device) or (pace if slow else "its link is slow or was down")
-            found[name] = f"rounds have waited {device.delay_s:.0f} s for it; {why}"
-    return found
-
-
-def _trouble_of(device: DeviceSummary) -> str:
-    state = "" if device.state in ("online", "done", "unknown") else device.state
-    return ": ".join(filter(None, (state, device.last_error))) or (
-        device.slowed and f"slowed: {device.slowed}"
     )
 
 

@@ -29,13 +29,13 @@ class Timeline:
             self._close(device.name, time_s)
             self._open[device.name], self._changed = (activity, time_s), True
 
-    def was_away(self, device: Device, silent_s: float, time_s: float) -> None:
-        """A device that greets anew was offline since its last word, or since its task was done."""
-        kind, since_s = self._open.get(device.name, ("offline", time_s))
-        task_s = device.offer.task.steps / max(device.speeds) if device.offer else 0
-        left_s = max(time_s - silent_s, since_s + task_s * (kind == "training"))
-        if left_s < time_s:
-            self.observe(device, "offline", left_s)
+    def backdate(self, device: Device, activity: Activity, ago_s: float, time_s: float) -> None:
+        """For what shows only afterwards. It began no sooner than the task in hand was done."""
+        kind, since_s = self._open.get(device.name, (activity, time_s))
+        task_s = device.offer.task.steps / device.speeds[-1] if device.offer else 0
+        began_s = max(time_s - ago_s, since_s + task_s * (kind == "training"))
+        if began_s < time_s:
+            self.observe(device, activity, began_s)
 
     def save(self, names: Iterable[str], time_s: float, at_once: bool) -> None:
         for name in self._open.keys() - set(names):

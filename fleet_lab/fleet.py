@@ -4,9 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from coordinator.figures import Summary
 from coordinator.job_file import JobFile
 from coordinator.records import NO_BROKER
-from coordinator.summary import Summary
 from fedling.config import suggestion
 from fedling.errors import OUT_OF_MEMORY, FedlingError
 from fedling.protocol.topics import COORDINATOR

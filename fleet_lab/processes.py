@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from coordinator.access import access_for, local_address
 from coordinator.export import EXPORT_PREFIXES, last_model
+from coordinator.figures import Summary
 from coordinator.fleet import Registry
 from coordinator.job_file import JobFile
 from coordinator.status import read_summary
-from coordinator.summary import Summary
 from edge_agent.home import Home, Membership
 from fedling.errors import FedlingError
 from fedling.protocol.topics import COORDINATOR

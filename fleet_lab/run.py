@@ -7,8 +7,8 @@ from contextlib import closing
 from rich.console import Console
 from rich.live import Live
 
+from coordinator.figures import Summary
 from coordinator.status import headline, render, to_json
-from coordinator.summary import Summary
 from fedling.files import write_file
 from fleet_lab.fleet import Fleet
 from fleet_lab.processes import ProcessFleet

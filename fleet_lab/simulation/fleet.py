@@ -8,10 +8,11 @@ from random import Random
 
 from coordinator import workshop as gateway
 from coordinator.export import last_model
+from coordinator.figures import Summary
 from coordinator.fleet import Fleet as Members
 from coordinator.machine import CoordinatorMachine
 from coordinator.records import MODELLED_KEY
-from coordinator.summary import STATE_PREFIXES, Summary, summarize
+from coordinator.summary import STATE_PREFIXES, summarize
 from edge_agent.engine import Engine
 from edge_agent.guest import HOLD_S, Guest, Manners
 from edge_agent.machine import AgentMachine
