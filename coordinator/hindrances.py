@@ -14,9 +14,10 @@ def hindrances(
         lacking = (n for n, d in devices.items() if d.state not in ("online", "revoked"))
         return {name: _trouble_of(devices[name]) for name in lacking}
     fastest = max((device.steps_per_s or 0 for device in devices.values()), default=0)
+    round_s = time_s / max(rounds, 1)
     late = (item for item in devices.items() if item[1].delay_s > max(NOTABLE_DELAY * time_s, 1))
     return {
-        name: f"rounds waited {d.delay_s:.0f} s for it; {_cause(d, fastest, time_s / max(rounds, 1))}"
+        name: f"rounds waited {d.delay_s:.0f} s for it; {_cause(d, fastest, round_s)}"
         for name, d in sorted(late, key=lambda item: -item[1].delay_s)
     }
 

@@ -11,7 +11,7 @@ from coordinator.records import NO_BROKER, PULSE_KEY, Pulse
 from coordinator.timeline import Timeline
 from fedling.machine import Effects
 from fedling.packing import pack
-from fedling.protocol.messages import Request, Upload
+from fedling.protocol.messages import Request, Status, Upload
 
 PULSE_S = 1.0
 COUNT_SAVE_S = 60.0
@@ -39,7 +39,8 @@ class PulseTaker:
         self, campaign: Campaign | None, device: Device, request: Request, now_s: float
     ) -> None:
         """A device that greets anew was offline, and one whose update arrives was sending."""
-        absence_s = self._gate.take_absence_s(device.name)
+        told_s = request.away_s if isinstance(request, Status) else 0
+        absence_s = max(self._gate.take_absence_s(device.name), told_s)
         if campaign and (time_s := campaign.history.time_s(now_s)):
             if absence_s:
                 self._timeline.backdate(device, "offline", absence_s, time_s)

@@ -73,7 +73,7 @@ class AgentMachine:
         self.fitness = Fitness(profile, Random(entropy(8)), saved, effects)
         self.fitness.tell(**vars(restraint))
         self._work: Chore | None = None
-        self._holds_last_version = False
+        self._holds_last_version, self._lost_at_s = False, math.inf
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
         self._halted_until_s = self._disk_retry_at_s = -math.inf
         self._serial, self._status_due, self._told_while_sending = 1, True, False
@@ -109,6 +109,7 @@ class AgentMachine:
                 self._tell()
         elif isinstance(event, LinkChanged):
             self.uplink.link_changed(event)
+            self._lost_at_s = min(self._lost_at_s, math.inf if event.up else now_s)
             self._tell()
         elif isinstance(event, Result):
             self._on_result(event, now_s)
@@ -125,7 +126,7 @@ class AgentMachine:
         """A device that cannot train still takes orders, since a new plan may be its cure. Only
         a failure of the disk or of a transfer halts them, and a status follows the halt."""
         if isinstance(reply, Order) and reply.answers == self._serial:
-            self._status_due, self._told = False, self._telling
+            self._status_due, self._told, self._lost_at_s = False, self._telling, math.inf
         if now_s < self._halted_until_s:
             return
         if isinstance(reply, Order):
@@ -249,16 +250,17 @@ class AgentMachine:
         if halt_ended:
             self._halted_until_s = -math.inf
         if self._status_due:
-            return self._status()
+            return self._status(now_s)
         self._effects.wake_by(heartbeat_s)
         if now_s < self._halted_until_s:
             return None
         chunk_bytes = self.uplink.chunk_bytes
         return self.assignment.upload(chunk_bytes) or self.holdings.fetch(chunk_bytes)
 
-    def _status(self) -> Status:
+    def _status(self, now_s: float) -> Status:
         held, in_hand = self.holdings, self.assignment.round
         self._told_while_sending |= bool(in_hand and not self.assignment.progress)
         profile = None if self._told == self._telling else self.fitness.profile
         state = held.job, held.plan_digest, held.replica.digest, in_hand
-        return Status(self._serial, *state, self._meter.usage(), profile, self._meter.temperature_c)
+        news = profile, self._meter.temperature_c, round(max(now_s - self._lost_at_s, 0))
+        return Status(self._serial, *state, self._meter.usage(), *news)

@@ -213,7 +213,8 @@ class Update(Record, frozen=True):
 
 
 class Status(Record, frozen=True, tag=0):
-    """`working_on` is the round in hand, or 0. The profile is left out while it is known."""
+    """`working_on` is the round in hand, or 0. The profile is left out while it is known.
+    `away_s` is how long the link was down, until a status that says so is answered."""
 
     serial: Positive
     job: Digest
@@ -223,6 +224,7 @@ class Status(Record, frozen=True, tag=0):
     usage: Usage
     profile: Profile | None
     temperature_c: Degrees | None = None
+    away_s: Count = 0
 
 
 class Fetch(Record, frozen=True, tag=1):

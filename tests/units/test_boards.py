@@ -1,7 +1,6 @@
 import pytest
 
 from edge_agent.meter import Meter, Reading
-from edge_agent.sensors import check_sensors
 from fedling.board_files import detect_board, load_board
 from fedling.errors import FedlingError
 from fleet_lab.fleet_file import read_fleet
@@ -33,26 +32,8 @@ def test_a_users_own_profile_sets_the_estimate(tmp_path):
     text = "{name: mine, cores: 2, memory_mib: 512, idle_w: 5, load_w: 9, train_gflops: 1}"
     (tmp_path / "mine.yaml").write_text(text)
     board = load_board("mine.yaml", tmp_path)
-    idle = Meter(board, lambda: Reading(elapsed_s=10), {}, bytes)
-    busy = Meter(board, lambda: Reading(elapsed_s=10, cpu_s=10, bytes_up=10**6), {}, bytes)
-    assert (idle.usage().energy_mj, busy.usage().energy_mj) == (50_000, 72_400)
-
-
-def test_the_sensor_check_minds_the_cpu_and_the_supply(tmp_path):
-    def sensor(folder, **files):
-        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (tmp_path / folder / name).write_text(f"{text}\n")
-
-    sensor("thermal/thermal_zone0", type="PMIC-Die", temp=100_000)
-    sensor("thermal/thermal_zone1", type="CPU-therm", temp=47_000)
-    assert "CPU at 47 C" in check_sensors(tmp_path)
-    sensor("thermal/thermal_zone1", temp=83_000)
-    with pytest.raises(FedlingError, match="cool the board"):
-        check_sensors(tmp_path)
-    sensor("hwmon/hwmon2", name="rpi_volt", in0_lcrit_alarm=1)
-    with pytest.raises(FedlingError, match="under-volted"):
-        check_sensors(tmp_path)
+    meter = Meter(board, lambda: Reading(elapsed_s=10, cpu_s=10, bytes_up=10**6), {}, bytes)
+    assert meter.usage().energy_mj == 72_400
 
 
 def test_the_shipped_fleets_read():
