@@ -93,9 +93,7 @@ def main(data: Path, seed: int) -> None:
     theirs = next(point for point in fedavg if point["accuracy"] >= target)
     print(f"target {target:.2%}; time is modelled and energy estimated")
     for key in ("s", "J", "J above idle", "bytes"):
-        print(
-            f"{key}: {theirs[key]:,.0f} against our {ours[key]:,.0f}: {theirs[key] / ours[key]:.1f}x"
-        )
+        print(f"{key}: {theirs[key]:,.0f} against {ours[key]:,.0f}: {theirs[key] / ours[key]:.1f}x")
 
 
 if __name__ == "__main__":
