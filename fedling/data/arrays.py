@@ -77,7 +77,7 @@ def read_arrays(file: Path, reading: Reading) -> Iterator[Block]:
     except MemoryError:
         raise DataError(f"{file} does not fit in memory; save it in C order") from None
     except (OSError, *_DAMAGE) as error:
-        kind = ".npz file" if file.suffix.lower() == ".npz" else ".npy or IDX file, or pair,"
+        kind = ".npy or IDX file, or pair," if _is_single(file) else ".npz file"
         # numpy's own text may quote the file.
         cause = getattr(error, "strerror", None) or "it is damaged, cut short or of another kind"
         raise DataError(f"{file} is not a readable {kind} of numbers: {cause}") from None
@@ -122,7 +122,7 @@ def _finite(array: Array) -> Array:
 
 def _open(file: Path, reading: Reading, stack: ExitStack) -> tuple[_Stream, _Stream | None]:
     needs_y = reading.labelled and reading.spec.task != "anomaly"
-    if file.suffix.lower() != ".npy" and not IDX_NAME.search(file.name):
+    if not _is_single(file):
         archive = stack.enter_context(zipfile.ZipFile(file))
         names = {name.lower().removesuffix(".npy"): name for name in sorted(archive.namelist())}
         if "x" not in names or (needs_y and "y" not in names):
@@ -135,6 +135,10 @@ def _open(file: Path, reading: Reading, stack: ExitStack) -> tuple[_Stream, _Str
             raise DataError(f"{file} has no labels beside it; name a pair like a_x.npy and a_y.npy")
         streams = [_single(path, stack) for path in (file, partner) if path]
     return streams[0], streams[1] if len(streams) > 1 else None
+
+
+def _is_single(file: Path) -> bool:
+    return file.suffix.lower() == ".npy" or bool(IDX_NAME.search(file.name))
 
 
 def _single(path: Path, stack: ExitStack) -> _Stream:

@@ -59,7 +59,7 @@ def test_a_job_is_stopped_extended_and_followed_by_another(job, programs):
     listeners = [
         c.laddr.ip for c in psutil.Process(serve.pid).net_connections() if c.status == "LISTEN"
     ]
-    assert listeners == ["127.0.0.1"]
+    assert set(listeners) == {"127.0.0.1"}
     assert "already serving" in programs.run("fedling", "serve", job, code=1)
     np.savez(data / "tuesday.npz", **points(70, seed=4))
     wait_for(lambda: programs.status(job)["devices"]["a"]["samples"] == pytest.approx(108, abs=2))
