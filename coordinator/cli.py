@@ -113,6 +113,7 @@ def status(job_file: "JobFile", as_json: bool) -> None:
     """Show how the job and each device stand."""
     from rich.console import Console
 
+    from coordinator.dashboard.link import read_link
     from coordinator.status import read_summary, render, to_json
 
     summary = read_summary(job_file, history=as_json)
@@ -120,6 +121,19 @@ def status(job_file: "JobFile", as_json: bool) -> None:
         click.echo(to_json(summary), nl=False)
     else:
         Console().print(render(summary, job_file.job.rounds))
+        if link := read_link(job_file):
+            click.echo(f"dashboard: {link}")
+
+
+@main.command()
+@with_job
+@click.option("--out", type=FOLDER, help="The folder for its files.  [default: report/ beside JOB]")
+def report(job_file: "JobFile", out: Path | None) -> None:
+    """Write the dashboard as one HTML file, and the records as CSV."""
+    from coordinator.dashboard.report import write_report
+
+    page = write_report(job_file, out or job_file.resolve("report"))
+    click.echo(f"Wrote {page}, and the records beside it as CSV.")
 
 
 @main.command()

@@ -16,6 +16,7 @@ Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 
 DEFAULT_LISTEN, DEFAULT_PORT = "127.0.0.1", 8883
+DASHBOARD_PORT = 8080
 FLEET_AUTHORITY = "fleet"
 DEFAULT_LEARNING_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
 ADAMW_DECAY = 0.01
@@ -143,6 +144,23 @@ class Broker(Struct, frozen=True):
         return any(a.tls or not a.is_loopback for a in (self.listen_address, *self.advertised))
 
 
+class Dashboard(Struct, frozen=True):
+    listen: str | None = None
+
+    def __post_init__(self) -> None:
+        if "://" in (self.listen or ""):
+            raise ValueError("`listen` is HOST:PORT, or off")
+        _ = self.address
+
+    @property
+    def is_on(self) -> bool:
+        return (self.listen or "").lower() not in ("off", "no", "false")
+
+    @property
+    def address(self) -> Address:
+        return Address.parse(self.listen or DEFAULT_LISTEN, DASHBOARD_PORT)
+
+
 def _listed(given: str | tuple[str, ...]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else given
 
@@ -165,6 +183,7 @@ class Job(Struct, frozen=True):
     false_alarms: Annotated[float, Meta(ge=0, le=0.5)] = 0.01
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
     broker: Broker = field(default_factory=Broker)
+    dashboard: Dashboard = field(default_factory=Dashboard)
 
     def __post_init__(self) -> None:
         if (self.quorum or 0) > self.devices_per_round:

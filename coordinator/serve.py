@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from coordinator.access import access_for
 from coordinator.agreement import carried_on
+from coordinator.dashboard.link import link_file
 from coordinator.editions import EDITION_PREFIX, Setup
 from coordinator.fleet import Registry
 from coordinator.history import History
@@ -38,6 +39,7 @@ def serve(job_file: JobFile, exit_when_done: bool) -> None:
     job, registry = job_file.job, Registry(job_file.state)
     busy = f"a coordinator is already serving {job_file.state}"
     with locked(job_file.lock, busy):
+        link_file(job_file).unlink(missing_ok=True)
         fleet = registry.read()
         workshop = Workshop(job_file, fleet.signing_key, os.urandom)
 
@@ -54,6 +56,10 @@ def serve(job_file: JobFile, exit_when_done: bool) -> None:
             if exit_when_done and _is_finished(job_file, store.load()):
                 log.info("the job is finished; raise `rounds` to go on")
                 return
+            if job.dashboard.is_on:
+                from coordinator.dashboard.server import start_dashboard
+
+                start_dashboard(job_file)
             access, topics = access_for(COORDINATOR, job_file, fleet), fleet.topics
             if not job.broker.urls:
                 from coordinator.broker import start_broker

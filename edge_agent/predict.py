@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from edge_agent.model import Model
+from fedling.cells import cell
 from fedling.data.spec import counted
 from fedling.errors import FedlingError
 
@@ -26,17 +27,9 @@ def print_predictions(path: Path, state: Path | None, as_json: bool) -> None:
         del fields["version"]
         if isinstance(fields.get("value"), list):
             fields |= {f"value{i}": value for i, value in enumerate(fields.pop("value"))}
-        writer.writerows([list(fields)] * (count == 1) + [list(map(_cell, fields.values()))])
+        writer.writerows([list(fields)] * (count == 1) + [list(map(cell, fields.values()))])
     if not count:
         why = f"skipped {counted(skipped)}" if skipped else "it holds no sample, or no whole window"
         raise FedlingError(f"nothing to predict in {path}: {why}")
     if skipped:
         log.warning("skipped %s", counted(skipped))
-
-
-def _cell(value: object) -> str:
-    """A spreadsheet must not take a name for a formula."""
-    if not isinstance(value, str):
-        return f"{value:.7g}" if isinstance(value, float) else json.dumps(value)
-    formula = value.startswith(("=", "+", "-", "@")) and not value[1:].isdecimal()
-    return "'" * formula + "".join(c if c.isprintable() else "?" for c in value)

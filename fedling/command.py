@@ -30,7 +30,18 @@ root_option = click.option(
     help="Install into the system image in this folder, and start nothing.",
 )
 
-_EXTRA_PACKAGES = {"amqtt", "onnx", "rich", "safetensors", "sklearn", "torch"}
+_EXTRA_PACKAGES = {
+    "amqtt",
+    "flask",
+    "onnx",
+    "plotly",
+    "prometheus_client",
+    "rich",
+    "safetensors",
+    "sklearn",
+    "torch",
+    "waitress",
+}
 
 
 class _LogFormat(logging.Formatter):

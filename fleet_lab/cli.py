@@ -27,7 +27,7 @@ def main() -> None:
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="For the split and the job.")
 @settings_option
 def run(simulate: bool, **options: Any) -> None:
-    """Run JOB on a fresh fleet, and write model.onnx and summary.json."""
+    """Run JOB on a fresh fleet, and write model.onnx, summary.json and a report."""
     from fleet_lab.run import run_to_end
     from fleet_lab.scenario import arrange
 

@@ -44,7 +44,8 @@ class ProcessFleet(Fleet):
         self._members = registry.enroll(*self.names)
         self._network, self._started_s = Network(), time.monotonic()
         self.proxies: dict[str, Proxy] = {}
-        self.children = {COORDINATOR: self._coordinator((*scenario.settings, *broker))}
+        local = ["dashboard.listen="] * self.job_file.job.dashboard.is_on
+        self.children = {COORDINATOR: self._coordinator((*scenario.settings, *broker, *local))}
         try:
             self.children[COORDINATOR].start()
             for device in scenario.emulated:

@@ -7,8 +7,12 @@ from contextlib import closing
 from rich.console import Console
 from rich.live import Live
 
+from coordinator.dashboard.link import read_link
+from coordinator.dashboard.report import FILES, write_report
 from coordinator.figures import Summary
+from coordinator.job_file import JobFile
 from coordinator.status import headline, render, to_json
+from fedling.data.sources import LAB_MARKER
 from fedling.files import write_file
 from fleet_lab.fleet import Fleet
 from fleet_lab.processes import ProcessFleet
@@ -26,14 +30,14 @@ def start_fleet(scenario: Scenario, simulate: bool) -> Fleet:
 def run_to_end(scenario: Scenario, simulate: bool) -> None:
     """An interrupted or failed run still leaves what it has reached."""
     console, out = Console(highlight=False), scenario.folder.parent
-    for name in ("summary.json", "model.onnx"):
+    for name in ("summary.json", "model.onnx", *(f"report/{name}" for name in FILES)):
         (out / name).unlink(missing_ok=True)
     for number in ENDING_SIGNALS:
         signal.signal(number, _interrupt)
     fleet = start_fleet(scenario, simulate)
     try:
         with closing(fleet), Live(console=console, auto_refresh=False, transient=True) as live:
-            fleet.finish(_Progress(live, fleet.job_file.job.rounds).show)
+            fleet.finish(_Progress(live, fleet.job_file).show)
     finally:
         summary = fleet.summary()
         write_file(out / "summary.json", to_json(summary), mode=0o644)
@@ -43,6 +47,10 @@ def run_to_end(scenario: Scenario, simulate: bool) -> None:
             console.print(
                 f"Wrote model.onnx and summary.json in {out}", markup=False, soft_wrap=True
             )
+            page = write_report(fleet.job_file, out / "report")
+            # Its CSV files must not pass for data, should --out lie within --data.
+            page.with_name(LAB_MARKER).touch()
+            console.print(f"The report is {page}", markup=False, soft_wrap=True)
 
 
 def _interrupt(*_details: object) -> None:
@@ -55,14 +63,17 @@ def _interrupt(*_details: object) -> None:
 class _Progress:
     """A live table in a terminal, and a line for each change anywhere else."""
 
-    def __init__(self, live: Live, rounds: int | str) -> None:
-        self._live, self._rounds = live, rounds
-        self._drawn_s, self._line = 0.0, ""
+    def __init__(self, live: Live, job_file: JobFile) -> None:
+        self._live, self._job_file, self._rounds = live, job_file, job_file.job.rounds
+        self._drawn_s, self._line, self._link = 0.0, "", ""
 
     def show(self, summary: Summary) -> None:
         if time.monotonic() < self._drawn_s + REDRAW_S or summary.state == "stopped":
             return
         self._drawn_s = time.monotonic()
+        if (link := read_link(self._job_file)) not in ("", self._link):
+            self._link = link
+            self._live.console.print(f"Watch it at {link}", markup=False, soft_wrap=True)
         if self._live.console.is_terminal:
             self._live.update(render(summary, self._rounds), refresh=True)
             return

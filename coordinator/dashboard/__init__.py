@@ -1,0 +1,1 @@
+"""The live dashboard, its metrics, and the same page as a report."""

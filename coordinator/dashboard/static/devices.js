@@ -1,0 +1,79 @@
+"use strict";
+// The table and the timeline show the same page of devices, by default the worst first.
+
+const PAGE_ROWS = 20;
+const listing = { page: 0, column: null, descending: true };
+
+const doing = (d) => (d.state === "online" && d.activity) || d.state.split(": ")[0];
+const unwell = (d) => !["online", "done", "unknown", "revoked"].includes(d.state);
+const noted = (text, note) => [text, element("small", "", note)];
+
+function stateCell(view, d) {
+  const own = [doing(d), d.activity].find((a) => view.activities.includes(a) && a !== "waiting");
+  return [dotted(own ?? (unwell(d) ? "paused" : "idle"), doing(d))];
+}
+
+const remarks = (d) => [
+  d.state.split(": ").slice(1).join(": "),
+  d.slowed && `slowed, as ${d.slowed}`,
+  counted(d.skipped) && `skipped ${counted(d.skipped)}`,
+].filter(Boolean).join("; ");
+
+// A title, the value to sort by, and the cell if that is not the value itself.
+const COLUMNS = [
+  ["Device", (d) => d.name, (d) => noted(d.name, [d.board, d.emulated && "emulated"].filter(Boolean).join(", "))],
+  ["State", doing, (d, view) => stateCell(view, d)],
+  ["Waited for", (d) => d.delay_s, (d) => [amount(d.delay_s, SECONDS)]],
+  ["Steps/s", (d) => d.steps_per_s, (d) => noted(d.steps_per_s ? short(d.steps_per_s) : "–", d.precision)],
+  ["Staleness", (d) => d.staleness],
+  ["°C", (d) => d.temperature_c],
+  ["Updates", (d) => d.updates_applied,
+    (d) => noted(count(d.updates_applied), d.updates_refused && `${count(d.updates_refused)} refused`)],
+  ["Bytes", (d) => d.bytes_up + d.bytes_down,
+    (d) => noted(amount(d.bytes_up + d.bytes_down, BYTES), `${amount(d.bytes_up, BYTES)} up`)],
+  ["Energy", (d) => d.energy_j, (d) => noted(amount(d.energy_j, JOULES), d.energy_source)],
+  ["Last error and remarks", (d) => d.last_error + remarks(d),
+    (d) => [element("p", "error", d.last_error), remarks(d)]],
+];
+
+function listed(view) {
+  const ranks = new Map(view.holders.map((name, index) => [name, view.holders.length - index]));
+  const wanted = byId("filter").value.trim().toLowerCase();
+  const key = listing.column?.[1] ?? ((d) => 4 * d.rank + 2 * unwell(d) + Boolean(d.last_error));
+  const byKey = (a, b) => ((key(a) ?? -Infinity) > (key(b) ?? -Infinity)) - ((key(a) ?? -Infinity) < (key(b) ?? -Infinity));
+  return Object.entries(view.summary.devices)
+    .map(([name, device]) => ({ ...device, name, rank: ranks.get(name) ?? 0 }))
+    .filter((d) => [d.name, d.board, d.state, d.activity, d.last_error, remarks(d)].join("\n").toLowerCase().includes(wanted))
+    .sort((a, b) => (listing.descending ? byKey(b, a) : byKey(a, b)));
+}
+
+function drawDevices(view) {
+  const all = listed(view), lastPage = Math.max(Math.ceil(all.length / PAGE_ROWS) - 1, 0);
+  listing.page = Math.min(listing.page, lastPage);
+  const first = listing.page * PAGE_ROWS, shown = all.slice(first, first + PAGE_ROWS);
+  byId("shown").textContent = all.length ? `${first + 1}–${first + shown.length} of ${count(all.length)}` : "none";
+  byId("previous").disabled = listing.page === 0;
+  byId("next").disabled = listing.page === lastPage;
+  byId("devices").replaceChildren(...shown.map((d) => element("tr", d.rank ? "held" : "",
+    ...COLUMNS.map(([, value, cell]) => element("td", "", ...(cell?.(d, view) ?? [String(value(d) ?? "–")]))))));
+  return drawTimeline(view, byId("window").value, shown.map((d) => d.name));
+}
+
+function wireDevices(redraw) {
+  const turnTo = (page) => { listing.page = page; redraw(); };
+  byId("previous").onclick = () => turnTo(listing.page - 1);
+  byId("next").onclick = () => turnTo(listing.page + 1);
+  byId("filter").oninput = () => turnTo(0);
+  byId("window").onchange = redraw;
+  for (const column of COLUMNS) {
+    const title = element("th", "", element("button", "", column[0]));
+    byId("titles").append(title);
+    title.onclick = () => {
+      listing.descending = listing.column === column ? !listing.descending : column !== COLUMNS[0];
+      listing.column = column;
+      for (const other of byId("titles").children) other.removeAttribute("aria-sort");
+      title.setAttribute("aria-sort", listing.descending ? "descending" : "ascending");
+      turnTo(0);
+    };
+  }
+}
