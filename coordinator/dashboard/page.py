@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import re
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -22,6 +24,7 @@ def policy(scripts: str, styles: str) -> str:
     )
 
 
+@cache
 def live_page() -> str:
     scripts = "".join(f'<script src="static/{name}"></script>' for name in SCRIPTS)
     return _page('<link rel="stylesheet" href="static/page.css">', scripts)
@@ -38,6 +41,9 @@ def report_page(view_json: bytes) -> str:
 
 
 def _page(head: str, scripts: str) -> str:
+    # Plotly adds a style sheet for maps, which the policy forbids, unless it finds that sheet's id.
+    ids = re.findall(rb'getElementById\("([0-9a-f]{64})"\)', SCRIPTS["plotly.js"].read_bytes())
+    head += "".join(f'<template id="{found.decode()}"></template>' for found in ids)
     return Template((STATIC / "page.html").read_text("utf-8")).substitute(
         head=head, scripts=scripts
     )

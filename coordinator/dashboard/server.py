@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
-import waitress
 from flask import Flask, Response, abort, request, send_file
+from waitress.server import create_server
 
 from coordinator.dashboard import guard, page
 from coordinator.dashboard.link import link_file
@@ -91,7 +91,7 @@ def start_dashboard(job_file: JobFile) -> None:
     token = None if bound.is_loopback else guard.kept_token(token_file)
     logging.getLogger("waitress").setLevel(logging.ERROR)
     # select() fails once a large fleet holds 1,024 sockets, and no answer should spill to disk.
-    server = waitress.create_server(
+    server = create_server(
         make_app(job_file, token, bound.port),
         sockets=[listener],
         asyncore_use_poll=True,

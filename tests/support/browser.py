@@ -16,7 +16,10 @@ from fedling.protocol.messages import Profile
 from fedling.store import Store
 from support.programs import need, wait_for
 
-QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+QUIET = (
+    "disable-gpu disable-quic no-first-run disable-background-networking "
+    "disable-component-update disable-sync"
+)
 
 
 class Browser(webdriver.Chrome):

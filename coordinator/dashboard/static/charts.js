@@ -42,8 +42,8 @@ function drawCurves(view, metric) {
       line: { color: colour("training") }, marker: { size: 4 },
     }], {
       height: 200, hovermode: "x", uirevision: metric + unit,
-      xaxis: { title: titled(`${title} (${unit})`) },
-      yaxis: { tickformat: view.shares.includes(metric) ? "~%" : "" },
+      xaxis: { title: titled(`${title} (${unit})`), rangemode: points[0].round < 10 ? "tozero" : "normal" },
+      yaxis: { nticks: 6, tickformat: view.shares.includes(metric) ? "~%" : "" },
     });
   });
 }
@@ -56,9 +56,9 @@ function drawKinds(id, kinds, units) {
     textposition: "outside", cliponaxis: false, textfont: { color: colour("ink") },
     marker: { color: names.map((name) => colour(KIND_COLOURS[name])) },
   }], {
-    height: 115, margin: { l: 64, r: 100, t: 6, b: 0 },
+    height: 115, margin: { l: 64, r: 105, t: 6, b: 0 },
     xaxis: { visible: false, fixedrange: true, range: [0, Math.max(...values) || 1] },
-    yaxis: { autorange: "reversed", ticksuffix: " ", visible: names.length > 0 },
+    yaxis: { autorange: "reversed", ticksuffix: " ", showgrid: false, visible: names.length > 0 },
   });
 }
 

@@ -28,7 +28,7 @@ function drawHeadline(view) {
   byId("reason").textContent = summary.reason;
   byId("tiles").replaceChildren(...[
     ["round", count(summary.rounds), view.last_round === "endless" ? "endless" : `of ${count(view.last_round)}`],
-    [...(best ?? ["score", "–"]), rest.map((pair) => pair.join(" ")).join(", ")],
+    [...(best ?? ["score", "–"]), rest.map((pair) => pair.join("\u00a0")).join(", ")],
     [timeName(view), amount(summary.time_s, SECONDS), summary.rounds && `${amount(summary.time_s / summary.rounds, SECONDS)} a round`],
     [`${view.energy_source} energy`, amount(total("energy_j"), JOULES), `${amount(total("energy_above_idle_j"), JOULES)} above idle`],
     ["bytes", amount(total("bytes_up") + total("bytes_down"), BYTES),

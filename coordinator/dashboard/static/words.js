@@ -31,7 +31,7 @@ const unitFor = (value, units) =>
 
 function amount(value, units) {
   const [size, name] = unitFor(value, units);
-  return `${short(value / size)} ${name}`;
+  return `${short(value / size)}\u00a0${name}`;
 }
 
 function score(view, name, value) {
