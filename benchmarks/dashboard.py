@@ -61,9 +61,10 @@ def main(folder: Path) -> None:
     timed("/metrics", lambda: fetch(f"{url}metrics"))
     print(f"a view is {len(fetch(f'{url}view.json')) / 1e3:.0f} kB on the wire")
     with Browser() as browser:
-        began_s = time.monotonic()
-        browser.show(url)
-        print(f"opening the page: {time.monotonic() - began_s:.2f} s")
+        for title in ("in a browser just started", "again"):
+            began_s = time.monotonic()
+            browser.show(url)
+            print(f"opening the page {title}: {time.monotonic() - began_s:.2f} s")
         redraw = """const began = performance.now(), done = arguments[0];
             draw().then(() => requestAnimationFrame(() => done(performance.now() - began)))"""
         times_ms = [browser.execute_async_script(redraw) for _ in range(5)]

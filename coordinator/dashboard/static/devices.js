@@ -36,15 +36,18 @@ const COLUMNS = [
     (d) => [element("p", "error", d.last_error), remarks(d)]],
 ];
 
+const collator = new Intl.Collator("en", { numeric: true });
+const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : (a ?? -1e9) - (b ?? -1e9));
+
 function listed(view) {
   const ranks = new Map(view.holders.map((name, index) => [name, view.holders.length - index]));
   const wanted = byId("filter").value.trim().toLowerCase();
   const key = listing.column?.[1] ?? ((d) => 4 * d.rank + 2 * unwell(d) + Boolean(d.last_error));
-  const byKey = (a, b) => ((key(a) ?? -Infinity) > (key(b) ?? -Infinity)) - ((key(a) ?? -Infinity) < (key(b) ?? -Infinity));
+  const sign = listing.descending ? -1 : 1;
   return Object.entries(view.summary.devices)
     .map(([name, device]) => ({ ...device, name, rank: ranks.get(name) ?? 0 }))
     .filter((d) => [d.name, d.board, d.state, d.activity, d.last_error, remarks(d)].join("\n").toLowerCase().includes(wanted))
-    .sort((a, b) => (listing.descending ? byKey(b, a) : byKey(a, b)));
+    .sort((a, b) => sign * compare(key(a), key(b)) || b.delay_s - a.delay_s || compare(a.name, b.name));
 }
 
 function drawDevices(view) {
