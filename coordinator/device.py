@@ -86,7 +86,7 @@ class Device:
             record.speeds = [self.speeds[-1] * (0.5 if profile.slowed else 2)]
         if profile.restraint and profile.restraint != (record.profile and old.restraint):
             self.effects.notes.append(f"{self.name} is {profile.restraint}")
-        record.profile = profile
+        record.profile, record.last_pause = profile, profile.paused or record.last_pause
         self.note_problem()
         self.save()
 

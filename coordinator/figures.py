@@ -46,6 +46,8 @@ class DeviceSummary(Spent, frozen=True):
     staleness: int
     delay_s: float
     overhead_s: float
+    offline_s: float
+    last_pause: str
     temperature_c: int | None
 
 

@@ -25,11 +25,15 @@ def hindrances(
 def _cause(device: DeviceSummary, fastest: float, round_s: float) -> str:
     if trouble := _trouble_of(device):
         return trouble
+    if device.offline_s > device.delay_s / 2:
+        return f"it was offline for {device.offline_s:.0f} s"
     if device.overhead_s > round_s / 2:
         return f"its link and coding take {device.overhead_s:.1f} s a round"
+    if device.last_pause:
+        return f"it has been paused: {device.last_pause}"
     if (device.steps_per_s or fastest) < 0.8 * fastest:
-        return f"it does {device.steps_per_s:g} steps a second, and the fastest {fastest:g}"
-    return "it was away, or its speed varies"
+        return f"it does {device.steps_per_s:.1f} steps a second, and the fastest {fastest:.1f}"
+    return "its speed varies"
 
 
 def _trouble_of(device: DeviceSummary) -> str:

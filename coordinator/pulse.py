@@ -43,7 +43,8 @@ class PulseTaker:
         absence_s = max(self._gate.take_absence_s(device.name), told_s)
         if campaign and (time_s := campaign.history.time_s(now_s)):
             if absence_s:
-                self._timeline.backdate(device, "offline", absence_s, time_s)
+                offline_s = self._timeline.backdate(device, "offline", absence_s, time_s)
+                device.record.offline_s += offline_s
             elif isinstance(request, Upload) and device.activity == "training":
                 self._timeline.backdate(device, "sending", math.inf, time_s)
 

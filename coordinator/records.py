@@ -66,6 +66,8 @@ class DeviceRecord(Struct):
     temperature_c: int | None = None
     staleness: int = 0
     delay_s: float = 0.0
+    offline_s: float = 0.0
+    last_pause: str = ""
 
 
 class Contribution(Struct, frozen=True, array_like=True):

@@ -121,11 +121,16 @@ class Rounds:
         return device.offer.task if device.offer and current and not device.working_on else None
 
     def _book_delay(self, current: _Round, now_s: float) -> None:
-        """Once most have answered, those who are still awaited share the blame for the wait."""
+        """Once most have answered, those who are still awaited share the blame for the wait. Past
+        the deadline of a round that lacks its quorum, all who have not answered do."""
         for device in filter(None, map(self._devices.get, current.laggards)):
             device.record.delay_s += (now_s - current.lagging_since_s) / len(current.laggards)
-        lagging = len(current.awaited) <= len(self._model.updates)
-        current.laggards, current.lagging_since_s = tuple(current.awaited) * lagging, now_s
+        updates = self._model.updates
+        laggards = current.awaited if len(current.awaited) <= len(updates) else set()
+        current.laggards = tuple(
+            self._devices.keys() - updates.keys() if self.stalled else laggards
+        )
+        current.lagging_since_s = now_s
 
     def _wait(self) -> list[Device]:
         assert self._round
@@ -204,7 +209,9 @@ class Rounds:
         published_bytes = delta_limit_bytes(job, specs, max(averaged // 2, turnout.widening))
         mix = mix_of(updates, number, job, averaged, self._devices_taper)
         self._model.advance(mix, published_bytes)
-        for device in (d for d in self._devices.values() if d.offer and d.name not in updates):
+        for device in (
+            d for d in self._devices.values() if d.name not in updates and (d.offer or d.paused)
+        ):
             device.save()  # The round may have waited for it.
         self._history.log_round(number, contributions, now_s)
         self._round = None

@@ -129,6 +129,8 @@ def _device(
         staleness=record.staleness,
         delay_s=round(record.delay_s, 2),
         overhead_s=round(statistics.median_low(record.overheads_s or [0]), 2),
+        offline_s=round(record.offline_s, 1),
+        last_pause=record.last_pause,
         temperature_c=record.temperature_c,
         skipped=profile.skipped if profile else {},
         held_out=metrics_of(task, record.score, threshold) if record.score else {},

@@ -29,13 +29,16 @@ class Timeline:
             self._close(device.name, time_s)
             self._open[device.name], self._changed = (activity, time_s), True
 
-    def backdate(self, device: Device, activity: Activity, ago_s: float, time_s: float) -> None:
-        """For what shows only afterwards. It began no sooner than the task in hand was done."""
+    def backdate(self, device: Device, activity: Activity, ago_s: float, time_s: float) -> float:
+        """For what shows only afterwards. It began no sooner than the task in hand was done.
+        Returns how long it has gone on."""
         kind, since_s = self._open.get(device.name, (activity, time_s))
         task_s = device.offer.task.steps / device.speeds[-1] if device.offer else 0
         began_s = max(time_s - ago_s, since_s + task_s * (kind == "training"))
         if began_s < time_s:
             self.observe(device, activity, began_s)
+        kind, since_s = self._open.get(device.name, (activity, time_s))
+        return (time_s - since_s) * (kind == activity)
 
     def save(self, names: Iterable[str], time_s: float, at_once: bool) -> None:
         for name in self._open.keys() - set(names):

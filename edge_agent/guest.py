@@ -2,13 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass
 
 from msgspec import Struct
 
 from edge_agent.sensors.health import Health
+from edge_agent.work import Restraint
 from fedling.boards import Board
-from fedling.machine import Event
 
 WARM_BELOW_C = 5
 LOW_BATTERY_PERCENT = 20
@@ -26,14 +25,6 @@ class Manners(Struct, frozen=True):
 
     hours: tuple[int, int] | None = None
     daily_wh: float | None = None
-
-
-@dataclass(frozen=True)
-class Restraint(Event):
-    """Why the agent does not train, and why it trains at half speed."""
-
-    paused: str = ""
-    slowed: str = ""
 
 
 class Guest:

@@ -12,7 +12,6 @@ from random import Random
 
 from edge_agent.assignment import Assignment
 from edge_agent.fitness import Fitness
-from edge_agent.guest import Restraint
 from edge_agent.holdings import Holdings
 from edge_agent.meter import Meter
 from edge_agent.uplink import Uplink
@@ -23,6 +22,7 @@ from edge_agent.work import (
     Failed,
     Postponed,
     Progress,
+    Restraint,
     Result,
     Survey,
     Surveyed,

@@ -1,8 +1,8 @@
 """What the job has cost this device so far."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,10 +46,16 @@ class Meter:
     """It belongs to the process, so it keeps counting when a machine is replaced."""
 
     def __init__(
-        self, board: Board, read: Callable[[], Reading], saved: Saved, entropy: Entropy
+        self,
+        board: Board,
+        read: Callable[[], Reading],
+        saved: Saved,
+        entropy: Entropy,
+        lock: AbstractContextManager[object] | None = None,
     ) -> None:
+        """Threads that share it must give a reentrant lock."""
         self._board, self._read, self._entropy = board, read, entropy
-        self._lock, self._last = threading.RLock(), Reading()
+        self._lock, self._last = lock or nullcontext(), Reading()
         self._idle_w: float | None = None
         self._sensor_is_live = False
         self._spending = unpack(saved.get(SPENDING_KEY, pack({})), _Spending)

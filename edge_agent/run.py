@@ -59,7 +59,7 @@ def run_agent(home: Home, pace: Pace) -> None:
     ):
         link = Link(bundle.broker, topics.down(bundle.name), topics.up, home.cap())
         _shed_what_cannot_fit(store, home, bundle.fleet_key, modelled_room_mib(limit))
-        meter = Meter(board, read, store.load(), os.urandom)
+        meter = Meter(board, read, store.load(), os.urandom, threading.RLock())
         profile, stopping = Profile(board.name, pace.emulated), threading.Event()
         watch, shelf = Watch(membership, meter, pace), Shelf(home.cache, source_of(membership))
         watch.start(stopping)
@@ -68,13 +68,9 @@ def run_agent(home: Home, pace: Pace) -> None:
         def build(saved: Saved) -> AgentMachine:
             return AgentMachine(bundle, profile, watch.guest.restraint, meter, os.urandom, saved)
 
-        public = os.environ.get("RUNTIME_DIRECTORY", "")
-        copy = (
-            Path(public, SERVICE_COPY.name)
-            if Path(public).name == SERVICE_COPY.parent.name
-            else None
-        )
-        disk = PublishingDisk(store, home, copy) if copy else store
+        public = Path(os.environ.get("RUNTIME_DIRECTORY", ""), SERVICE_COPY.name)
+        is_service = public.parent.name == SERVICE_COPY.parent.name
+        disk = PublishingDisk(store, home, public) if is_service else store
         Loop(link, workshop.perform, stopping).run(build, disk, watch.news)
 
 

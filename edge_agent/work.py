@@ -115,6 +115,14 @@ class Failed(Event):
     findings: Findings = field(default_factory=Findings)
 
 
+@dataclass(frozen=True)
+class Restraint(Event):
+    """Why the agent does not train, and why it trains at half speed."""
+
+    paused: str = ""
+    slowed: str = ""
+
+
 class Postponed(Event):
     """The data is still being read, so the work is due again."""
 

@@ -10,7 +10,6 @@ import numpy as np
 from edge_agent.assessment import NO_ROOM, assess
 from edge_agent.engine import Engine, spare_mib
 from edge_agent.features import FeatureCache
-from edge_agent.guest import Restraint
 from edge_agent.library import Library, StillReading
 from edge_agent.pace import Pace
 from edge_agent.trials import Trials
@@ -22,6 +21,7 @@ from edge_agent.work import (
     Findings,
     Postponed,
     Progress,
+    Restraint,
     Survey,
     Surveyed,
     Tally,

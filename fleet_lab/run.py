@@ -11,7 +11,6 @@ from rich.live import Live
 from coordinator.dashboard.link import read_link
 from coordinator.dashboard.report import FILES, write_report
 from coordinator.figures import Summary
-from coordinator.fleet import Registry
 from coordinator.job_file import JobFile
 from coordinator.status import headline, render, to_json
 from fedling.data.sources import LAB_MARKER
@@ -49,13 +48,11 @@ def run_to_end(scenario: Scenario, simulate: bool) -> None:
             console.print(
                 f"Wrote model.onnx and summary.json in {out}", markup=False, soft_wrap=True
             )
-            page = _report(fleet, out / "report", simulate)
+            page = _report(fleet, out / "report")
             console.print(f"The report is {page}", markup=False, soft_wrap=True)
 
 
-def _report(fleet: Fleet, folder: Path, simulated: bool) -> Path:
-    if simulated:  # Devices that the state folder does not list would count as revoked.
-        Registry(fleet.job_file.state).enroll(*fleet.names)
+def _report(fleet: Fleet, folder: Path) -> Path:
     page = write_report(fleet.job_file, folder)
     # Its CSV files must not pass for data, should --out lie within --data.
     (folder / LAB_MARKER).touch()

@@ -10,6 +10,7 @@ from coordinator import workshop as gateway
 from coordinator.export import last_model
 from coordinator.figures import Summary
 from coordinator.fleet import Fleet as Members
+from coordinator.fleet import Registry
 from coordinator.machine import CoordinatorMachine
 from coordinator.records import MODELLED_KEY
 from coordinator.summary import STATE_PREFIXES, summarize
@@ -99,6 +100,7 @@ class SimulatedFleet(Fleet):
 
     def close(self) -> None:
         """Leaves the coordinator's state on disk, for `fedling status` and `export`."""
+        Registry(self.job_file.state).enroll(*self.names)
         with closing(Store(self.job_file.store)) as store:
             store.commit(dict(self.nodes[COORDINATOR].disk.rows))
 

@@ -65,7 +65,7 @@ def test_lost_messages_count_as_resent_and_not_as_updates(simulate):
 @pytest.mark.parametrize(
     ("laggard", "why"),
     [
-        ("steps_per_s: 2", "it does 2 steps a second"),
+        ("steps_per_s: 2", "it does 2.0 steps a second"),
         ("steps_per_s: 10, link: {up_kbit_s: 10}", "its link"),
     ],
 )
@@ -76,3 +76,11 @@ def test_the_device_that_holds_the_job_back_is_named_with_the_cause(simulate, la
     ((name, reason),) = summary.held_back_by.items()
     assert (name, why in reason) == ("last", True)
     assert 0.5 * summary.time_s < summary.devices["last"].delay_s < summary.time_s
+
+
+def test_a_stall_is_blamed_on_the_device_that_was_off(simulate):
+    off = "{name: off, steps_per_s: 5, faults: [{kind: power_cut, at_round: 2, for_s: 30}]}"
+    summary = simulate(f"[{{steps_per_s: 10}}, {off}]", "quorum=2").finish()
+    assert list(summary.held_back_by) == ["off"]
+    assert "it was offline for" in summary.held_back_by["off"]
+    assert summary.devices["off"].delay_s == pytest.approx(30, abs=3)

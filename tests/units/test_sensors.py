@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_agent.doctor import check_sensors
-from edge_agent.guest import HOLD_S, Guest, Manners, Restraint, parse_hours
+from edge_agent.guest import HOLD_S, Guest, Manners, parse_hours
 from edge_agent.meter import Meter, Reading
 from edge_agent.sensors.health import Health, HealthSensors
 from edge_agent.sensors.power import check_meter, find_sensors
+from edge_agent.work import Restraint
 from fedling.board_files import load_board
 from fedling.boards import Board
 from fedling.errors import FedlingError
