@@ -49,7 +49,7 @@ class Campaign:
         self.history.evaluate_if_due(self.plan, self.model.lineage)
         if self.rounds.ended and self._judge.review_last_version(now_s) and self.history.threshold:
             present = [device for device in self._devices.values() if device.present]
-            if all(map(self._has_finished, present)):
+            if all(device.paused or self._has_finished(device) for device in present):
                 news += [device for device in present if not self.is_served(device)]
         return news
 
@@ -66,7 +66,7 @@ class Campaign:
         device.model = status.model if ours else b""
         device.working_on = status.working_on if ours else 0
         record.version = self.model.lineage.number_of(device.model)
-        if ours and not billed:
+        if status.job == self._id and not billed:
             device.book(status.usage)
         if record.profile and self.rounds.ended and record.version == self.model.lineage.version:
             self._judge.hear(device, record.profile.score)

@@ -14,6 +14,7 @@ from coordinator.records import (
     PROGRESS_KEY,
     ROUND_PREFIX,
     Contribution,
+    Cost,
     Progress,
     RoundRecord,
     numbered,
@@ -70,10 +71,14 @@ class History:
         """None until this coordinator opens a round."""
         return None if self._origin_s is None else now_s - self._origin_s
 
-    def log_round(self, number: int, devices: dict[str, Contribution], now_s: float) -> None:
+    def log_round(
+        self, number: int, devices: dict[str, Contribution], totals: list[Cost], now_s: float
+    ) -> None:
         assert self._origin_s is not None
         time_s, first = now_s - self._origin_s, self._progress.first_logged
-        self._effects.save[numbered(ROUND_PREFIX, number)] = pack(RoundRecord(time_s, devices))
+        spent = sum(c.bytes_up + c.bytes_down for c in totals), sum(c.energy_mj for c in totals)
+        record = RoundRecord(time_s, devices, *spent)
+        self._effects.save[numbered(ROUND_PREFIX, number)] = pack(record)
         kept = max(min(KEPT_ROUNDS, KEPT_DEVICE_ROUNDS // len(devices)), 1)
         for old in range(first, number - kept + 1):
             for prefix in (ROUND_PREFIX, METRICS_PREFIX, HELD_OUT_PREFIX):

@@ -76,7 +76,7 @@ class Preparation:
                 device.note_problem()
             elif told and not device.problem:
                 ready[device.name] = told
-            elif device.present and not (device.problem or device.paused):
+            elif device.present and not device.problem:
                 reading |= not self._gate.is_silent(device.name, now_s)
         # A slow reader may hold classes that no other has.
         if reading and any(census.classes or census.inputs for _, census in ready.values()):

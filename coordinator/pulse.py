@@ -33,7 +33,7 @@ class PulseTaker:
         self._devices, self._gate, self._effects = devices, gate, effects
         self.link_trouble = ""
         self._saved: Pulse | None = None
-        self._next_s = self._count_next_s = -math.inf
+        self._next_s = self._count_next_s = self._stall_saved_s = -math.inf
 
     def on_heard(
         self, campaign: Campaign | None, device: Device, request: Request, now_s: float
@@ -51,17 +51,21 @@ class PulseTaker:
     def observe(self, campaign: Campaign | None, devices: Iterable[Device], now_s: float) -> None:
         if campaign and (time_s := campaign.history.time_s(now_s)) is not None:
             for device in devices:
-                away = self._is_away(device, now_s)
-                activity = (
-                    "waiting" if campaign.rounds.ended else "offline" if away else device.activity
+                activity = "offline" if self._is_away(device, now_s) else device.activity
+                self._timeline.observe(
+                    device, "waiting" if campaign.rounds.ended else activity, time_s
                 )
-                self._timeline.observe(device, activity, time_s)
 
     def take(self, campaign: Campaign | None, now_s: float, last: bool) -> None:
         if now_s >= self._next_s or last:
             self.observe(campaign, self._devices.values(), now_s)
             if campaign and (time_s := campaign.history.time_s(now_s)) is not None:
-                self._timeline.save(self._devices, time_s, at_once=last)
+                stale = campaign.rounds.stalled and now_s >= self._stall_saved_s + COUNT_SAVE_S
+                self._timeline.save(self._devices, time_s, at_once=last or stale)
+                if stale:  # No round will close to save what the stall is costing.
+                    self._stall_saved_s = now_s
+                    for device in self._devices.values():
+                        device.save()
             self._next_s = now_s + PULSE_S
             pulse, before = self._pulse(campaign, now_s), self._saved
             if before is None or (

@@ -80,8 +80,12 @@ class Contribution(Struct, frozen=True, array_like=True):
 
 
 class RoundRecord(Struct, frozen=True):
+    """With what the whole fleet had spent by then."""
+
     time_s: float
     devices: dict[str, Contribution]
+    fleet_bytes: int = 0
+    fleet_mj: int = 0
 
 
 class Progress(Struct, frozen=True):

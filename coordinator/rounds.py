@@ -1,6 +1,6 @@
 """Opens rounds, hands out their tasks, and closes them on a quorum and a deadline."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from coordinator import schedule
@@ -158,7 +158,13 @@ class Rounds:
         assert self._round
         length_s = self._round.length_s
         deadline_s = now_s + max(schedule.patience_s(self._job, length_s), 1.0)
-        self._round = _Round(length_s, deadline_s, set(self._model.updates), overdue=True)
+        self._round = replace(
+            self._round,
+            deadline_s=deadline_s,
+            overdue=True,
+            invited=set(self._model.updates),
+            awaited=set(),
+        )
         return self._round
 
     def _invite(self, current: _Round, now_s: float) -> list[Device]:
@@ -213,5 +219,6 @@ class Rounds:
             d for d in self._devices.values() if d.name not in updates and (d.offer or d.paused)
         ):
             device.save()  # The round may have waited for it.
-        self._history.log_round(number, contributions, now_s)
+        totals = [device.record.total for device in self._devices.values()]
+        self._history.log_round(number, contributions, totals, now_s)
         self._round = None

@@ -43,7 +43,7 @@ class Timeline:
     def save(self, names: Iterable[str], time_s: float, at_once: bool) -> None:
         for name in self._open.keys() - set(names):
             self._close(name, time_s)
-        if not (self._changed and (at_once or time_s >= self._next_save_s)):
+        if not (at_once or (self._changed and time_s >= self._next_save_s)):
             return
         if len(self._spans) >= PAGE_SPANS:
             self._effects.save[numbered(TIMELINE_PREFIX, self._page)] = pack(self._spans)

@@ -94,7 +94,7 @@ def main() -> None:
 )
 @click.option(
     "--daily-wh",
-    type=click.FloatRange(1e-6, 1e6),
+    type=click.FloatRange(0.01, 1e6),
     callback=_number,
     help="The most energy above idle in any 24 hours.",
 )
@@ -121,35 +121,30 @@ def join(
     from edge_agent.home import Membership
     from edge_agent.inventory import describe_data
     from edge_agent.owners_model import check_owners_model
-    from edge_agent.sensors.power import check_meter
+    from edge_agent.sensors.power import checked_meter
     from fedling.board_files import load_board
     from fedling.config import split_function
     from fedling.data.blocks import DataError
     from fedling.protocol.bundle import read_bundle
 
-    chosen = load_board(board) if board else None
-    code = torch_model, torch_loss, loader
-    model, loss, loader = (str(Path(f).absolute()) if f else None for f in code)
-    caps = {
-        period: round(1e6 * cap) for period, cap in (("daily", daily), ("monthly", monthly)) if cap
-    }
-    options = (
-        chosen,
-        memory_mib,
-        threads,
-        model,
-        loss,
-        caps,
-        loader,
-        power_command,
-        Manners(hours, daily_wh),
+    code, caps = (torch_model, torch_loss, loader), {"daily": daily, "monthly": monthly}
+    torch_model, torch_loss, loader = (str(Path(f).absolute()) if f else None for f in code)
+    membership = Membership(
+        bundle=read_bundle(bundle),
+        data=str(data.absolute()),
+        board=load_board(board) if board else None,
+        memory_mib=memory_mib,
+        threads=threads,
+        torch_model=torch_model,
+        torch_loss=torch_loss,
+        cap_bytes={period: round(1e6 * mb) for period, mb in caps.items() if mb},
+        loader=loader,
+        power_command=checked_meter(power_command) if power_command else None,
+        manners=Manners(hours, daily_wh),
     )
-    membership = Membership(read_bundle(bundle), str(data.absolute()), *options)
     check_owners_model(membership)
     if loader and not Path(file := split_function(loader, "load")[0]).is_file():
         raise click.ClickException(f"{file} is not a file")
-    if power_command:
-        check_meter(power_command)
     home.join(membership)
     click.echo(f"Joined as {membership.bundle.name}, on a {membership.profile().name} board.")
     try:

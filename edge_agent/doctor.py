@@ -12,12 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from edge_agent.guest import LOW_BATTERY_PERCENT
 from edge_agent.holdings import PLAN_KEY
 from edge_agent.home import Home, Membership
 from edge_agent.inventory import describe_data
 from edge_agent.probe import check_coordinator, reach_broker
 from edge_agent.sensors.health import HealthSensors
-from edge_agent.sensors.power import find_sensors
+from edge_agent.sensors.power import OWNERS_METER, find_sensors
 from edge_agent.sensors.sysfs import SYSFS
 from fedling.board_files import detect_board
 from fedling.boards import Board
@@ -79,6 +80,7 @@ def _board(membership: Membership | None) -> str:
 
 def check_sensors(root: Path, board: Board, command: str | None = None) -> str:
     health, sensors = HealthSensors(root).read(), find_sensors(root, command)
+    found_at_s = time.monotonic()
     if health.under_volted:
         raise FedlingError(
             "the supply is under-volted, which corrupts SD cards: use a stronger one"
@@ -86,10 +88,14 @@ def check_sensors(root: Path, board: Board, command: str | None = None) -> str:
     heat = f"CPU at {health.temperature_c:.0f} C" if health.temperature_c else "no CPU thermometer"
     if (health.temperature_c or 0) >= board.hot_c:
         raise FedlingError(f"{heat}, where the agent pauses: cool the board")
+    if health.battery_percent is not None and health.battery_percent < LOW_BATTERY_PERCENT:
+        raise FedlingError(f"the battery is at {health.battery_percent}%, where the agent pauses")
     time.sleep(GLANCE_S * bool(sensors))
     for sensor in sensors:
-        if watts := sensor.watts(GLANCE_S):
+        if watts := sensor.watts(time.monotonic() - found_at_s):
             return f"{heat}; {watts:.2f} W, measured by {sensor.name}"
+        if sensor.name == OWNERS_METER:
+            raise FedlingError(f"{command} prints no watts: mend it, or join again without it")
     cures = [
         f"; to measure it with {s.name}, let it read {s.forbidden[0]}"
         for s in sensors

@@ -9,15 +9,15 @@ from edge_agent.sensors.health import Health
 from edge_agent.work import Restraint
 from fedling.boards import Board
 
-WARM_BELOW_C = 5
+WARM_BELOW_C, COOLED_C = 5, 3
 LOW_BATTERY_PERCENT = 20
-BUSY_SHARE = 0.75
+BUSY_SHARE, EASED_SHARE = 0.75, 0.5
 """Of all cores, taken by other programs."""
 
 HOLD_S = 10.0
 """A reason stands this long after it has passed, so that a flicker costs few messages."""
 
-HOT = "it is hot"
+HOT, WARM, BUSY = "it is hot", "it is warm", "it is busy with other work"
 
 
 class Manners(Struct, frozen=True):
@@ -47,7 +47,10 @@ class Guest:
             "its supply is under-volted": health.under_volted,
             HOT: heat_c >= self._board.hot_c or (warm and old.paused == HOT),
         }
-        slowings = {"it is warm": warm, "it is busy with other work": others_share > BUSY_SHARE}
+        slowings = {
+            WARM: heat_c >= self._board.hot_c - WARM_BELOW_C - COOLED_C * (old.slowed == WARM),
+            BUSY: others_share > (EASED_SHARE if old.slowed == BUSY else BUSY_SHARE),
+        }
         paused, slowed = (next(filter(each.get, each), "") for each in (pauses, slowings))
         self._paused_until_s = now_s + HOLD_S if paused else self._paused_until_s
         self._slowed_until_s = now_s + HOLD_S if slowed else self._slowed_until_s

@@ -13,7 +13,7 @@ from random import Random
 from edge_agent.assignment import Assignment
 from edge_agent.fitness import Fitness
 from edge_agent.holdings import Holdings
-from edge_agent.meter import Meter
+from edge_agent.meter import HOUR_S, Meter
 from edge_agent.uplink import Uplink
 from edge_agent.work import (
     Assess,
@@ -75,7 +75,7 @@ class AgentMachine:
         self._work: Chore | None = None
         self._holds_last_version, self._lost_at_s = False, math.inf
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
-        self._halted_until_s = self._disk_retry_at_s = -math.inf
+        self._halted_until_s = self._disk_retry_at_s = self._metered_at_s = -math.inf
         self._serial, self._status_due, self._told_while_sending = 1, True, False
         self._telling = self._told = (0, profile)
         if self.assignment.progress and not self.holdings.plan:
@@ -90,14 +90,22 @@ class AgentMachine:
             self._halted_until_s = self.fitness.rests_until_s
         if now_s < self.fitness.rests_until_s:
             self._effects.wake_by(self.fitness.rests_until_s)
-        elif self._work is None and not self.fitness.profile.paused:
+        elif self._work is None and not (self.fitness.profile.paused and self.holdings.plan):
+            # Even a paused device tells of its data, or the job would begin without its classes.
             self._start_work(now_s)
         self.uplink.ask(self._request(now_s), now_s)
         profile = self.fitness.profile
-        trouble = (self.uplink.trouble or profile.problem or profile.restraint).encode()
+        trouble = (
+            self.uplink.trouble or profile.problem or (profile.paused and profile.restraint)
+        ).encode()
         if trouble != self._saved_trouble and now_s >= self._disk_retry_at_s:
             self._saved_trouble = self._effects.save[TROUBLE_KEY] = trouble
-        if self._effects.save or isinstance(event, Stopping):
+        # A spent budget frees up by the meter's clock, which a power cut must not turn back.
+        waiting = profile.paused and now_s >= max(
+            self._metered_at_s + HOUR_S, self._disk_retry_at_s
+        )
+        if self._effects.save or waiting or isinstance(event, Stopping):
+            self._metered_at_s = now_s
             self._effects.save |= self._meter.rows()
         return self._effects.take()
 
@@ -175,6 +183,8 @@ class AgentMachine:
         if self.holdings.job:
             self._meter.restart()
             self._effects.notes.append("the coordinator has begun a new job")
+        else:
+            self._meter.forget_idling()
         self.holdings.change_job(job)
         self.assignment.clear()
         self.fitness.forget()

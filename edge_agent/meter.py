@@ -56,7 +56,7 @@ class Meter:
         """Threads that share it must give a reentrant lock."""
         self._board, self._read, self._entropy = board, read, entropy
         self._lock, self._last = lock or nullcontext(), Reading()
-        self._idle_w: float | None = None
+        self._idle_w: dict[str, float] = {}
         self._sensor_is_live = False
         self._spending = unpack(saved.get(SPENDING_KEY, pack({})), _Spending)
         usage = unpack(saved[USAGE_KEY], Usage) if USAGE_KEY in saved else None
@@ -74,7 +74,16 @@ class Meter:
         with self._lock:
             self._totals[f"bytes_{kind}"] += size
 
-    def book(self, watts: float | None, measured: bool = True) -> None:
+    def forget_idling(self) -> None:
+        """The wait for a job is no part of it."""
+        with self._lock:
+            self.usage()
+            totals = self._totals
+            above_mj = totals["training_mj"] + totals["coding_mj"] + totals["radio_mj"]
+            totals["measured_mj"] *= above_mj / (totals["energy_mj"] or 1)
+            totals["energy_mj"] = above_mj
+
+    def book(self, watts: float | None, sensor: str = "", measured: bool = True) -> None:
         """Closes the time since the last call, at a sensor's mean power or else by the profile."""
         with self._lock:
             self._sensor_is_live, before, now = watts is not None, self._last, self._read()
@@ -83,25 +92,20 @@ class Meter:
             up, down = now.bytes_up - before.bytes_up, now.bytes_down - before.bytes_down
             radio_j, busy_j = self._board.radio_j(up, down), self._board.core_w * cpu_s
             total_j = self._board.idle_w * seconds + busy_j + radio_j
+            quiet = cpu_s < QUIET_SHARE * seconds
             if watts is not None:
                 total_j = watts * seconds
-                if quiet := cpu_s < QUIET_SHARE * seconds:
-                    self._learn_idle(max(watts - radio_j / seconds, 0), seconds)
-                above_j = max(total_j - (self._idle_w or self._board.idle_w) * seconds, 0)
+                above_j = max(total_j - self._idle_w_by(sensor, watts, seconds, quiet) * seconds, 0)
                 radio_j = min(radio_j, total_j if quiet else above_j)
                 busy_j = 0 if quiet else above_j - radio_j
             coding_j = busy_j * min(coding_s / cpu_s, 1) if cpu_s > 0 else 0
+            joules = {"energy": total_j, "training": busy_j - coding_j, "coding": coding_j}
+            joules |= {"radio": radio_j, "measured": total_j * (measured and watts is not None)}
             spent = {"bytes_up": up, "bytes_down": down, "cpu_ms": 1000 * cpu_s}
-            joules = {
-                "energy": total_j,
-                "training": busy_j - coding_j,
-                "coding": coding_j,
-                "radio": radio_j,
-            }
-            joules["measured"] = total_j * (measured and watts is not None)
             for name, amount in (spent | {f"{n}_mj": 1000 * j for n, j in joules.items()}).items():
                 self._totals[name] += amount
-            self._spend(busy_j + radio_j, seconds)
+            # A paused agent must not keep its own budget spent.
+            self._spend(radio_j + busy_j * (not quiet), seconds)
 
     def usage(self) -> Usage:
         """With a sensor, its energy is as of the last sample."""
@@ -125,9 +129,14 @@ class Meter:
         with self._lock:
             return {USAGE_KEY: pack(self.usage()), SPENDING_KEY: pack(self._spending)}
 
-    def _learn_idle(self, watts: float, seconds: float) -> None:
-        before = self._idle_w or watts
-        self._idle_w = before + (watts - before) * min(seconds / IDLE_MEMORY_S, 1)
+    def _idle_w_by(self, sensor: str, watts: float, seconds: float, quiet: bool) -> float:
+        known = self._idle_w.pop(sensor, None)
+        if quiet:
+            known = watts + ((known or watts) - watts) * max(1 - seconds / IDLE_MEMORY_S, 0)
+        # If it draws less while the agent is busy, the board's other work has ended.
+        if known and (quiet or known < watts):
+            self._idle_w[sensor] = known
+        return self._idle_w.get(sensor, self._board.idle_w)
 
     def _spend(self, joules: float, seconds: float) -> None:
         spending = self._spending

@@ -1,14 +1,13 @@
 """Installs the agent as a systemd service with a user of its own."""
 
 import re
+import shlex
 import stat
 from pathlib import Path
 from string import Template
 
 from edge_agent.home import SERVICE_FOLDER, Home
 from edge_agent.owners_model import owners_files
-from edge_agent.sensors.power import pmic_program
-from edge_agent.sensors.sysfs import SYSFS
 from fedling import systemd
 from fedling.config import split_function
 from fedling.data.sources import FILE_NAMES, walk
@@ -35,20 +34,18 @@ def install_service(home: Home, root: Path) -> Path:
         with locked(home.lock, f"an agent is running in {home.folder}; stop it first"):
             home.move_to(target)
     arguments = ["edge_agent", "run", "--state", str(SERVICE_FOLDER)]
-    gpu = (
-        _gpu_settings(root)
-        if code or has_cuda() or pmic_program(SYSFS) or membership.power_command
-        else ""
-    )
+    meter = [Path(shlex.split(membership.power_command)[0])] if membership.power_command else []
+    needs_devices = code or meter or has_cuda() or membership.profile().name == "pi5"
+    gpu = _device_settings(root) if needs_devices else ""
     return systemd.install_unit(
-        UNIT, root, arguments, [data, *(f.parent for f in code + loader)], gpu=gpu
+        UNIT, root, arguments, [data, *(f.parent for f in code + loader + meter)], gpu=gpu
     )
 
 
-def _gpu_settings(root: Path) -> str:
+def _device_settings(root: Path) -> str:
     """systemd starts no service that names a group which the system lacks."""
     groups = " ".join(
-        re.findall(r"^(render|video):", (root / "etc/group").read_text(), re.MULTILINE)
+        re.findall(r"^(dialout|i2c|render|video):", (root / "etc/group").read_text(), re.MULTILINE)
     )
     return Template((FIRMWARE_CONFIGS / "systemd/gpu.conf").read_text()).substitute(groups=groups)
 

@@ -16,7 +16,7 @@ _FAMILIES = {
     "job_seconds": "The job's time at its last round.",
     "score": "The model's latest metrics.",
     "messages_refused_total": "Messages that no session opened.",
-    "device_info": "A device's board, state, activity and last error.",
+    "device_info": "A device's board, state, activity, last error and source of energy figures.",
     "device_holds_back": "1 if the device holds the job back.",
     "device_energy_joules_total": "Energy. All kinds but idle add up to the part above idle.",
     "device_bytes_total": "MQTT bytes by kind, up plus down.",
@@ -66,10 +66,10 @@ def _samples(summary: Summary) -> Iterator[_Sample]:
 
 
 def _device_samples(device: DeviceSummary) -> Iterator[_Sample]:
-    texts = "board", "state", "activity", "last_error"
+    texts = "board", "state", "activity", "last_error", "energy_source"
     yield "info", {key: getattr(device, key) or "" for key in texts}, 1
     for kind, joules in device.energy_by_kind_j.items():
-        yield "energy_joules_total", {"kind": kind, "source": device.energy_source}, joules
+        yield "energy_joules_total", {"kind": kind}, joules
     for kind, size in device.bytes_by_kind.items():
         yield "bytes_total", {"kind": kind}, size
     for what, count in device.skipped.items():

@@ -10,7 +10,6 @@ from coordinator import records
 from coordinator.dashboard.lanes import ACTIVITIES, Lanes, Painter
 from coordinator.figures import Spent, Summary
 from coordinator.job_file import JobFile
-from coordinator.records import Cost, DeviceRecord, RoundRecord
 from coordinator.status import SHARES, read_summary
 from coordinator.summary import TIMELINE_PREFIXES, read_timeline
 from fedling.machine import Saved, rows_under
@@ -49,6 +48,14 @@ class View(Struct, frozen=True):
     shares: tuple[str, ...] = SHARES
 
 
+class _Closed(Struct, frozen=True):
+    """A round's record, without its devices."""
+
+    time_s: float
+    fleet_bytes: int = 0
+    fleet_mj: int = 0
+
+
 class _Digests(Generic[T]):
     """A row of the log never changes, so each is decoded once."""
 
@@ -67,7 +74,7 @@ class _Digests(Generic[T]):
 class Viewer:
     def __init__(self, job_file: JobFile) -> None:
         self._job_file, self._painter = job_file, Painter()
-        self._rounds = _Digests(records.ROUND_PREFIX, _round_costs)
+        self._rounds = _Digests(records.ROUND_PREFIX, lambda row: unpack(row, _Closed))
         self._pages = _Digests(
             records.TIMELINE_PREFIX,
             lambda row: self._painter.table(unpack(row, list[records.Span])),
@@ -77,12 +84,12 @@ class Viewer:
         summary = read_summary(self._job_file, history=False)
         tested = summary.metrics_source == "test"
         scores = records.METRICS_PREFIX if tested else records.HELD_OUT_PREFIX
-        prefixes = records.ROUND_PREFIX, records.DEVICE_PREFIX, scores, *TIMELINE_PREFIXES
+        prefixes = records.ROUND_PREFIX, scores, *TIMELINE_PREFIXES
         rows = read_rows(self._job_file.store, *prefixes)
         rounds, devices = self._rounds.of(rows), summary.devices.values()
         unpaged = {k: row for k, row in rows.items() if not k.startswith(records.TIMELINE_PREFIX)}
         tables = [*self._pages.of(rows).values(), self._painter.table(read_timeline(unpaged))]
-        times_s = [time_s for time_s, _, _ in rounds.values()]
+        times_s = [closed.time_s for closed in rounds.values()]
         recent_s = times_s[-RECENT_ROUNDS - 1] if len(times_s) > RECENT_ROUNDS else 0.0
         return View(
             job=self._job_file.path.name,
@@ -92,7 +99,7 @@ class Viewer:
             energy_source=energy_source_of(devices),
             energy_by_kind_j=_sums([device.energy_by_kind_j for device in devices]),
             bytes_by_kind=_sums([device.bytes_by_kind for device in devices]),
-            points=_points(rounds, rows_under(rows, scores), rows),
+            points=_points(rounds, rows_under(rows, scores)),
             whole=self._painter.lanes(tables, summary.devices, 0.0),
             recent=self._painter.lanes(tables, summary.devices, recent_s),
         )
@@ -107,26 +114,16 @@ def _sums(parts: list[dict[str, T]]) -> dict[str, T]:
     return {kind: np.sum([part[kind] for part in parts]).item() for kind in next(iter(parts), ())}
 
 
-def _total(costs: Collection[Cost]) -> tuple[int, int]:
-    return sum(c.bytes_up + c.bytes_down for c in costs), sum(c.energy_mj for c in costs)
-
-
-def _round_costs(row: bytes) -> tuple[float, int, int]:
-    record = unpack(row, RoundRecord)
-    return record.time_s, *_total([part.cost for part in record.devices.values()])
-
-
-def _points(rounds: dict[str, tuple[float, int, int]], scores: Saved, rows: Saved) -> list[Point]:
-    """Costs are counted back from the totals, since the first rounds may have left the history."""
-    saved = rows_under(rows, records.DEVICE_PREFIX).values()
-    size, energy_mj = _total([unpack(row, DeviceRecord).total_logged for row in saved])
-    scored = []
-    for key, (time_s, round_size, round_mj) in reversed(rounds.items()):
-        if key in scores:
-            scored.append((key, time_s, size, energy_mj / 1e3))
-        size, energy_mj = size - round_size, energy_mj - round_mj
-    kept = np.linspace(len(scored) - 1, 0, min(len(scored), MAX_POINTS)).round().astype(int)
+def _points(rounds: dict[str, _Closed], scores: Saved) -> list[Point]:
+    scored = [(key, closed) for key, closed in rounds.items() if key in scores]
+    kept = np.linspace(0, len(scored) - 1, min(len(scored), MAX_POINTS)).round().astype(int)
     return [
-        Point(int(key), time_s, size, energy_j, unpack(scores[key], dict[str, float]))
-        for key, time_s, size, energy_j in (scored[index] for index in kept)
+        Point(
+            int(key),
+            r.time_s,
+            r.fleet_bytes,
+            r.fleet_mj / 1e3,
+            unpack(scores[key], dict[str, float]),
+        )
+        for key, r in (scored[index] for index in kept)
     ]

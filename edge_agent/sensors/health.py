@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edge_agent.sensors.sysfs import batteries, hwmons, number_of, text_of
+from edge_agent.sensors.sysfs import hwmons, is_draining, number_of, supplies, text_of
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,14 @@ class HealthSensors:
         self._zones = [
             z for z in zones if text_of(z / "type").lower().startswith(("cpu", "x86_pkg"))
         ]
-        self._supplies, self._batteries = hwmons(root, "rpi_volt"), batteries(root)
+        self._alarms, self._mains = hwmons(root, "rpi_volt"), supplies(root, "Mains")
+        self._batteries = supplies(root, "Battery", "UPS")
 
     def read(self) -> Health:
         readings = ((number_of(zone / "temp") or 0) / 1000 for zone in self._zones)
         heats = [heat for heat in readings if heat and -100 < heat < 200]
-        draining = (b for b in self._batteries if text_of(b / "status") == "Discharging")
+        plugged_in = any(number_of(mains / "online") for mains in self._mains)
+        draining = () if plugged_in else filter(is_draining, self._batteries)
         charges = [n for battery in draining if (n := number_of(battery / "capacity")) is not None]
-        alarm = any(number_of(supply / "in0_lcrit_alarm") for supply in self._supplies)
+        alarm = any(number_of(supply / "in0_lcrit_alarm") for supply in self._alarms)
         return Health(max(heats, default=None), alarm, max(charges, default=None))

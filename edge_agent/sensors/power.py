@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +13,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from edge_agent.sensors.sysfs import SYSFS, batteries, hwmons, number_of, text_of
+from edge_agent.sensors.sysfs import SYSFS, hwmons, is_draining, number_of, supplies, text_of
 from fedling.errors import FedlingError
 
 COMMAND_LIMIT_S = 5.0
+OWNERS_METER = "the owner's meter"
 MAX_WATTS = 2000.0
 
 INPUT_RAILS = "POM_5V_IN", "VDD_IN"
@@ -45,14 +47,17 @@ class Sensor:
 
 
 def find_sensors(root: Path, command: str | None = None) -> list[Sensor]:
-    own = [Sensor("the owner's meter", partial(_meter_w, shlex.split(command)))] if command else []
+    own = [Sensor(OWNERS_METER, partial(_meter_w, shlex.split(command)))] if command else []
     return [*own, *_jetson(root), *_pi5(root), *_shunts(root), *_batteries(root), *_rapl(root)]
 
 
-def check_meter(command: str) -> None:
-    with suppress(ValueError, IndexError):
-        if _meter_w(shlex.split(command), 0):
-            return
+def checked_meter(command: str) -> str:
+    """With its program's whole path, so that a service finds it too."""
+    with suppress(ValueError):
+        program, *arguments = shlex.split(command)
+        words = [str(Path(shutil.which(program) or program).absolute()), *arguments]
+        if _meter_w(words, 0):
+            return shlex.join(words)
     raise FedlingError(
         f"--power-command must print watts, such as 3.2, within {COMMAND_LIMIT_S:g} s"
     )
@@ -100,11 +105,8 @@ def _batteries(root: Path) -> Iterator[Sensor]:
         pair = [battery / "voltage_now", battery / "current_now"]
         return abs(_product([battery / "power_now"], 1e-6) or _product(pair, 1e-12) or 0)
 
-    if found := batteries(root):
-        yield Sensor(
-            "battery",
-            lambda _: sum(drain_w(b) for b in found if text_of(b / "status") == "Discharging"),
-        )
+    if found := supplies(root, "Battery", "UPS"):
+        yield Sensor("battery", lambda _: sum(map(drain_w, filter(is_draining, found))))
 
 
 def _rapl(root: Path) -> Iterator[Sensor]:
@@ -146,13 +148,13 @@ def _pi5(root: Path) -> Iterator[Sensor]:
         ]
         return PMIC_GAIN * sum(rails) + PMIC_OFFSET_W if rails else None
 
-    if program := pmic_program(root):
+    if program := _pmic_program(root):
         yield Sensor(
             "Pi 5 PMIC", read, [each for each in Path("/dev").glob("vcio") if root == SYSFS]
         )
 
 
-def pmic_program(root: Path) -> str | None:
+def _pmic_program(root: Path) -> str | None:
     model = text_of(root / "firmware/devicetree/base/model")
     return (
         shutil.which("vcgencmd") if re.match(r"Raspberry Pi (Compute Module )?5", model) else None
@@ -165,13 +167,17 @@ def _meter_w(command: list[str], _since_s: float) -> float | None:
 
 
 def _output(command: list[str]) -> str:
-    with suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(
-            command,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            timeout=COMMAND_LIMIT_S,
-            check=True,
-        )
-        return done.stdout.decode(errors="replace")
+    """A script that hangs is ended with all that it started."""
+    quiet = subprocess.DEVNULL
+    with (
+        suppress(OSError),
+        subprocess.Popen(
+            command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
+        ) as process,
+    ):
+        try:
+            output = process.communicate(timeout=COMMAND_LIMIT_S)[0]
+            return output.decode(errors="replace") * (process.returncode == 0)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
     return ""

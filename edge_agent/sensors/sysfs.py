@@ -21,11 +21,11 @@ def hwmons(root: Path, *names: str) -> list[Path]:
     return [h for h in sorted(root.glob("class/hwmon/*")) if text_of(h / "name") in names]
 
 
-def batteries(root: Path) -> list[Path]:
-    """The board's own, and not a mouse's or a USB port."""
-    supplies = (s for s in sorted(root.glob("class/power_supply/*")))
-    return [
-        s
-        for s in supplies
-        if text_of(s / "type") in ("Battery", "UPS") and text_of(s / "scope") != "Device"
-    ]
+def supplies(root: Path, *kinds: str) -> list[Path]:
+    """The board's own, and not a mouse's."""
+    found = (s for s in sorted(root.glob("class/power_supply/*")) if text_of(s / "type") in kinds)
+    return [supply for supply in found if text_of(supply / "scope") != "Device"]
+
+
+def is_draining(battery: Path) -> bool:
+    return text_of(battery / "status") == "Discharging" and text_of(battery / "present") != "0"

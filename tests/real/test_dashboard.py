@@ -78,9 +78,7 @@ def test_the_page_follows_a_job_by_itself(job, job_file, programs, browser):
     port = urlsplit(url).port
     _, headers, text = get(port, "/metrics", Host=f"localhost:{port}")
     assert samples(text, "rounds_total")[0].value == 6
-    assert {s.labels["source"] for s in samples(text, "device_energy_joules_total")} == {
-        "estimated"
-    }
+    assert {s.labels["energy_source"] for s in samples(text, "device_info")} == {"estimated"}
     assert "default-src 'none'" in headers["Content-Security-Policy"]
     assert "unsafe" not in headers["Content-Security-Policy"]
     for host in ("other.example", f"localhost.other.example:{port}", "a@localhost", "[", ""):

@@ -3,6 +3,7 @@
 import pytest
 
 from coordinator.summary import read_timeline
+from fedling.packing import unpack
 from fleet_lab.simulation.radio import Chaos
 
 
@@ -84,3 +85,18 @@ def test_a_stall_is_blamed_on_the_device_that_was_off(simulate):
     assert list(summary.held_back_by) == ["off"]
     assert "it was offline for" in summary.held_back_by["off"]
     assert summary.devices["off"].delay_s == pytest.approx(30, abs=3)
+
+
+def test_a_long_pause_is_saved_on_both_ends_as_it_goes_on(simulate):
+    hot = "{name: hot, steps_per_s: 10, faults: [{kind: overheat, at_round: 1}]}"
+    fleet = simulate(f"[{{steps_per_s: 10}}, {hot}]", "quorum=2")
+    fleet.tick_s = 5
+    fleet.run_for(4000)
+    device = fleet.summary().devices["hot"]
+    assert (device.delay_s, spans(fleet, "hot", "paused")[-1][1]) == pytest.approx(
+        (4000, 4000), abs=80
+    )
+    assert device.energy_j == pytest.approx(
+        4000 * fleet.scenario.devices[1].profile.idle_w, rel=0.06
+    )
+    assert unpack(fleet.nodes["hot"].disk.rows["spending"], dict)["clock_s"] > 3600

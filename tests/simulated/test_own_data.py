@@ -92,6 +92,16 @@ def test_too_few_outputs_are_refused_with_the_classes(start, tmp_path):
         start("rounds: 1\ndata: {format: images, size: 4}", outputs=2).finish()
 
 
+def test_a_device_that_is_paused_at_the_start_still_brings_its_classes(start, tmp_path):
+    write_photos(tmp_path / "sites/a", ["red", "green"], 8)
+    write_photos(tmp_path / "sites/b", ["blue"], 8)
+    (boards := tmp_path / "fleet.yaml").write_text(
+        "devices: [{}, {faults: [{kind: overheat, at_s: 0}]}]"
+    )
+    (fleet := start("rounds: 1\ndata: {format: images, size: 4}", fleet=boards)).finish()
+    assert json.loads(metadata(fleet.model())["classes"]) == ["blue", "green", "red"]
+
+
 def test_a_stray_label_does_not_stop_the_job(start, tmp_path):
     write_photos(tmp_path / "sites/barn", ["red", "green"])
     write_photos(tmp_path / "sites/barn", ["blue"], 1)

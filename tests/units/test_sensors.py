@@ -3,16 +3,20 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.programs import wait_for
 
 from edge_agent.doctor import check_sensors
 from edge_agent.guest import HOLD_S, Guest, Manners, parse_hours
 from edge_agent.meter import Meter, Reading
+from edge_agent.sensors import power
 from edge_agent.sensors.health import Health, HealthSensors
-from edge_agent.sensors.power import check_meter, find_sensors
+from edge_agent.sensors.power import checked_meter, find_sensors
 from edge_agent.work import Restraint
 from fedling.board_files import load_board
 from fedling.boards import Board
@@ -139,7 +143,7 @@ def test_an_owners_meter_comes_first_and_must_print_watts(tmp_path):
     assert [sensor.watts(1) for sensor in sensors] == [3.25, 4.5]
     for wrong in ("echo 230 V", "echo nan", "false", "no-such-program", "echo 'open", " "):
         with pytest.raises(FedlingError, match="must print watts"):
-            check_meter(wrong)
+            checked_meter(wrong)
 
 
 @pytest.mark.parametrize("board", ["Nano", "Orin Nano", "INA219"])
@@ -187,7 +191,7 @@ def metered(*intervals, saved=None):
         now[0] = Reading(
             *(a + b for a, b in zip(vars(now[0]).values(), [*more, 0, 0, 0, 0], strict=False))
         )
-        meter.book(watts)
+        meter.book(watts, "INA219")
     return meter
 
 
@@ -280,3 +284,29 @@ def test_a_hot_board_must_cool_well_before_it_goes_on():
 def test_hours_that_are_unclear_are_refused(text):
     with pytest.raises(ValueError, match="24-hour clock"):
         parse_hours(text)
+
+
+def test_a_board_that_was_busy_with_its_own_job_does_not_hide_training():
+    meter = metered((9, 120), (6, 100, 200))
+    assert (meter.usage().training_mj, meter.spent_in_a_day_j) == (100_000, 100)
+
+
+def test_the_wait_for_a_job_is_not_billed_and_idling_spends_no_budget():
+    (meter := metered((None, 86_400, 200), (None, 10, 10))).forget_idling()
+    assert (meter.usage().energy_mj, meter.spent_in_a_day_j) == (420_000, 20)
+
+
+@pytest.mark.parametrize(("present", "online", "percent"), [(1, 0, 0), (0, 0, None), (1, 1, None)])
+def test_only_a_battery_that_runs_the_board_counts(tmp_path, present, online, percent):
+    battery = {"type": "Battery", "status": "Discharging", "capacity": 0, "present": present}
+    write(tmp_path / "class/power_supply", {"a": battery, "b": {"type": "Mains", "online": online}})
+    assert HealthSensors(tmp_path).read().battery_percent == percent
+
+
+def test_a_meter_that_hangs_leaves_no_process_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(power, "COMMAND_LIMIT_S", 1)
+    (sensor,) = find_sensors(tmp_path, f"sh -c 'sleep 60 & echo $! > {tmp_path}/pid; wait'")
+    assert sensor.watts(1) is None
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        wait_for(lambda: child.status() == psutil.STATUS_ZOMBIE, 10)
