@@ -68,6 +68,8 @@ class Campaign:
         record.version = self.model.lineage.number_of(device.model)
         if status.job == self._id and not billed:
             device.book(status.usage)
+            if status.profile:
+                device.save()
         if record.profile and self.rounds.ended and record.version == self.model.lineage.version:
             self._judge.hear(device, record.profile.score)
             if not billed:

@@ -98,7 +98,7 @@ class Meter:
                 above_j = max(total_j - self._idle_w_by(sensor, watts, seconds, quiet) * seconds, 0)
                 radio_j = min(radio_j, total_j if quiet else above_j)
                 busy_j = 0 if quiet else above_j - radio_j
-            coding_j = busy_j * min(coding_s / cpu_s, 1) if cpu_s > 0 else 0
+            coding_j = busy_j * min(max(coding_s / cpu_s, 0), 1) if cpu_s > 0 else 0
             joules = {"energy": total_j, "training": busy_j - coding_j, "coding": coding_j}
             joules |= {"radio": radio_j, "measured": total_j * (measured and watts is not None)}
             spent = {"bytes_up": up, "bytes_down": down, "cpu_ms": 1000 * cpu_s}

@@ -13,7 +13,8 @@ from coordinator.user_model import load_user_model
 from fedling.codec.decode import decode
 from fedling.codec.first_model import encode_first_model
 from fedling.compiler.draws import Draws
-from fedling.plan.format import TensorSpec
+from fedling.data.spec import Schema
+from fedling.plan.format import Sample, TensorSpec
 
 SHAPE = 200, 300
 
@@ -105,7 +106,8 @@ def test_a_draw_that_something_else_depends_on_keeps_its_values(kind):
 
 
 def test_fine_tuning_keeps_a_layer_that_pretraining_left_as_drawn(job):
-    fresh = load_user_model(JobFile.read(job))
+    data = Sample((24,), "float32"), Schema()
+    fresh = load_user_model(JobFile.read(job), *data)
     torch.save(fresh.module.state_dict(), job.with_name("w.pt"))
-    tuned = load_user_model(JobFile.read(job, settings=["fine_tune.weights=w.pt"]))
+    tuned = load_user_model(JobFile.read(job, settings=["fine_tune.weights=w.pt"]), *data)
     assert (len(fresh.random), len(tuned.random)) == (3, 0)

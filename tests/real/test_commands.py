@@ -72,7 +72,7 @@ def test_a_job_is_stopped_extended_and_followed_by_another(job, programs):
     edit(job, "batch_size: 16", "batch_size: 8")
     programs.run("fedling", "serve", job, "--exit-when-done")
     extended = programs.status(job)
-    assert extended["history"][:-3] == stopped["history"]
+    assert extended["history"][:-4] == stopped["history"][:-1]  # That one is scored only now.
     assert extended["devices"]["a"]["updates_applied"] == stopped["rounds"] + 3
 
     write_model(job.parent, "nn.Linear(30, 3)")

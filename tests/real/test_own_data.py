@@ -82,7 +82,7 @@ def test_an_application_gets_each_new_model_while_a_small_board_trains_on_logs(p
     )
     (public := tmp_path / "run/fedling-agent").mkdir(parents=True)
     programs.agent("a", env=os.environ | {"RUNTIME_DIRECTORY": str(public)})
-    programs.start("fedling", "serve", job, "--set=rounds=endless")
+    programs.start("fedling", "serve", job, "--set=rounds=100000")
     wait_for(lambda: programs.status(job)["rounds"] > 2)
     window, seen = [[510], [510.25], [510.5], [510.75]], []
 

@@ -31,7 +31,7 @@ class Relay:
         self.gate.admit(KEYS)
 
     def boot(self, name, key=None):
-        device = Uplink(name, key or KEYS[name], self.entropy, self.effects)
+        device = Uplink(name, key or KEYS[name], lambda *_: None, self.entropy, self.effects)
         device.link_changed(LinkChanged(up=True))
         return device
 
