@@ -68,7 +68,7 @@ def write_records(job_file, names, rounds, spans, per_round=20, text="", first=1
         parts = dict.fromkeys(rng.sample(names, per_round), Contribution(10, 0, 0.5, cost))
         metrics = {"accuracy": 0.95 - 0.8 / number**0.5, "loss": 2 / number**0.5}
         rows[records.numbered(records.ROUND_PREFIX, number)] = RoundRecord(
-            10.0 * number, parts, 10**6 * number, 10**5 * number
+            10.0 * number, parts, 10_000 * number, 15_000 * number
         )
         rows[records.numbered(records.METRICS_PREFIX, number)] = metrics
     rows[records.PROGRESS_KEY] = Progress(last, last, end_s, first, metrics)
