@@ -5,8 +5,8 @@ import ssl
 from dataclasses import replace
 
 from coordinator.certificates import Authority
+from coordinator.endpoints import FLEET_AUTHORITY, Broker
 from coordinator.fleet import Fleet
-from coordinator.job import FLEET_AUTHORITY, Broker
 from coordinator.job_file import JobFile
 from fedling.errors import FedlingError
 from fedling.protocol.topics import COORDINATOR

@@ -19,8 +19,8 @@ from amqtt.plugins.base import BaseAuthPlugin, BaseTopicPlugin
 from amqtt.session import Session
 
 from coordinator.certificates import Authority
+from coordinator.endpoints import Broker as BrokerSettings
 from coordinator.fleet import Fleet
-from coordinator.job import Broker as BrokerSettings
 from fedling.errors import FedlingError
 from fedling.protocol.messages import HEARTBEAT_S
 from fedling.protocol.topics import COORDINATOR

@@ -6,36 +6,23 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from coordinator.endpoints import Broker, Dashboard
 from fedling.data.names import compile_pattern, key_of
 from fedling.data.spec import DataOptions, DataSpec, Task, listed
 from fedling.plan.format import SCORING_FLOPS, FineTuning, Plan, Recipe, Sample
 from fedling.protocol.messages import Name
-from fedling.transport.access import DEFAULT_KEEPALIVE_S, Address, Keepalive
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 
-DEFAULT_LISTEN, DEFAULT_PORT = "127.0.0.1", 8883
-DASHBOARD_PORT = 8080
-FLEET_AUTHORITY = "fleet"
 DEFAULT_LEARNING_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
 ADAMW_DECAY = 0.01
 MAX_SCORING_GAP = 5
 
 
+_TABLE_COLUMNS = "label", "features", "ignore", "time", "group"
 _FORMAT_KEYS = {
-    "table": (
-        "label",
-        "features",
-        "ignore",
-        "time",
-        "group",
-        "window",
-        "stride",
-        "horizon",
-        "decimal",
-        "dates",
-    ),
+    "table": (*_TABLE_COLUMNS, "window", "stride", "horizon", "decimal", "dates"),
     "images": ("pattern", "size", "colour"),
     "audio": ("pattern", "seconds", "mels", "max_hz"),
 }
@@ -90,79 +77,8 @@ class FineTune(Struct, frozen=True):
     @property
     def layers(self) -> FineTuning | None:
         """None when every layer learns."""
-        train, lora = _listed(self.train), _listed(self.lora)
+        train, lora = listed(self.train), listed(self.lora)
         return FineTuning(train, lora, self.lora_rank) if train or lora else None
-
-
-class Broker(Struct, frozen=True):
-    listen: str | None = None
-    advertise: str | tuple[str, ...] = ()
-    url: str | tuple[str, ...] = ()
-    ca: str | None = None
-    certificate: str | None = None
-    key: str | None = None
-    username: str | None = None
-    password: str | None = None
-    password_file: str | None = None
-    keepalive_s: Keepalive = DEFAULT_KEEPALIVE_S
-
-    def __post_init__(self) -> None:
-        outside = [Address.parse(url) for url in self.urls]
-        password = self.password or self.password_file
-        credentials = self.certificate or self.key or self.username or password
-        if outside and (self.listen or self.advertised):
-            raise ValueError("give `listen` for the embedded broker or `url` for another, not both")
-        if not outside and (self.ca or credentials):
-            raise ValueError(
-                "certificates and passwords go with `url`; the embedded broker makes its own"
-            )
-        if (self.ca or self.certificate) and not all(address.tls for address in outside):
-            raise ValueError("`ca` and `certificate` need an mqtts:// url")
-        if self.ca == FLEET_AUTHORITY and credentials:
-            raise ValueError("with `ca: fleet`, each device gets its certificate in its bundle")
-        if (password and not self.username) or (self.key and not self.certificate):
-            raise ValueError("a password needs a `username`, and a key a `certificate`")
-        if any(address.host in ("0.0.0.0", "::") for address in self.advertised):
-            raise ValueError("`advertise` must be an address that devices can dial")
-
-    @property
-    def urls(self) -> tuple[str, ...]:
-        return _listed(self.url)
-
-    @property
-    def listen_address(self) -> Address:
-        return Address.parse(self.listen or DEFAULT_LISTEN, DEFAULT_PORT)
-
-    @property
-    def advertised(self) -> list[Address]:
-        port = self.listen_address.port
-        return [Address.parse(text, port) for text in _listed(self.advertise)]
-
-    @property
-    def serves_tls(self) -> bool:
-        """The embedded broker speaks plainly only when no byte leaves the gateway."""
-        return any(a.tls or not a.is_loopback for a in (self.listen_address, *self.advertised))
-
-
-class Dashboard(Struct, frozen=True):
-    listen: str | None = None
-
-    def __post_init__(self) -> None:
-        if "://" in (self.listen or ""):
-            raise ValueError("`listen` is HOST:PORT, or off")
-        _ = self.address
-
-    @property
-    def is_on(self) -> bool:
-        return (self.listen or "").lower() not in ("off", "no", "false")
-
-    @property
-    def address(self) -> Address:
-        return Address.parse(self.listen or DEFAULT_LISTEN, DASHBOARD_PORT)
-
-
-def _listed(given: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else given
 
 
 class Job(Struct, frozen=True):
@@ -228,7 +144,7 @@ class Job(Struct, frozen=True):
         """What a model's inputs and outputs stand for. With another, it is another model."""
         spec, usual = self.spec, DataSpec()
         plain: dict[str, object] = {key: getattr(usual, key) for key in _HARMLESS_KEYS}
-        for key in ("label", "features", "ignore", "time", "group"):
+        for key in _TABLE_COLUMNS:
             plain[key] = tuple(
                 key_of(c) if isinstance(c, str) else c for c in listed(getattr(spec, key))
             )

@@ -7,8 +7,8 @@ from pathlib import Path
 from string import Template
 
 from coordinator.certificates import Authority
+from coordinator.endpoints import FLEET_AUTHORITY
 from coordinator.fleet import Registry
-from coordinator.job import FLEET_AUTHORITY
 from coordinator.job_file import JobFile
 from fedling.errors import FedlingError
 from fedling.files import write_file

@@ -16,7 +16,7 @@ from coordinator.dashboard import guard, page
 from coordinator.dashboard.link import link_file
 from coordinator.dashboard.prometheus import CONTENT_TYPE, exposition
 from coordinator.dashboard.view import Viewer
-from coordinator.job import Dashboard
+from coordinator.endpoints import Dashboard
 from coordinator.job_file import JobFile
 from coordinator.status import read_summary
 from fedling.errors import FedlingError

@@ -1,7 +1,7 @@
 """How a job's data is read, and what the fleet has agreed on about it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, overload
 
 from msgspec import Meta, Struct
 
@@ -65,6 +65,10 @@ class DataSpec(DataOptions, frozen=True, omit_defaults=True):
         return self.span > 1 or self.time != ()
 
 
+@overload
+def listed(given: str | tuple[str, ...]) -> tuple[str, ...]: ...
+@overload
+def listed(given: Columns) -> tuple[Column, ...]: ...
 def listed(given: Columns) -> tuple[Column, ...]:
     return given if isinstance(given, tuple) else (given,)
 

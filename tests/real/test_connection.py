@@ -9,8 +9,8 @@ import pytest
 from support.programs import Mosquitto, wait_for
 
 from coordinator import broker as embedded
+from coordinator.endpoints import Broker
 from coordinator.fleet import Fleet
-from coordinator.job import Broker
 from fedling.machine import Datagram
 from fedling.transport import link
 from fedling.transport.access import Access, Address
