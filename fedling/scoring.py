@@ -13,7 +13,7 @@ from fedling.metrics import BINS_PER_OCTAVE, joined
 from fedling.plan.format import Array, Plan
 from fedling.protocol.messages import COUNTED_CLASSES, MAX_SUM, Score
 
-VALUES_AT_ONCE = 2**18
+VALUES_AT_ONCE = 2**16
 
 
 def score_of(

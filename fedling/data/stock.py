@@ -19,7 +19,7 @@ MARKS = np.dtype([("depth", "<i4"), ("group", "<u4"), ("ticket", "<u4")])
 MIN_MAPPED_BYTES = 2**21
 """A smaller file is read whole, since each map holds a descriptor."""
 
-MAX_RESIDENT_BYTES = 2**24
+MAX_RESIDENT_BYTES = 2**22
 
 
 class Layout(Struct, frozen=True):

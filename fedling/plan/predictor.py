@@ -31,7 +31,8 @@ class Predictor:
         check_samples(plan.recipe.sample, x)
         outputs = np.empty((len(x), *plan.output_shape), np.float32)
         # Whatever has the memory to train on so many samples has the memory to evaluate them.
-        size = plan.front_size if plan.features else plan.part_size
+        frugal = plan.features or (self._resources and self._resources.frugal)
+        size = plan.front_size if frugal else plan.part_size
         for rows in (slice(start, start + size) for start in range(0, len(x), size)):
             batch = np.ascontiguousarray(x[rows], plan.recipe.sample.dtype)
             outputs[rows] = session.run({ports.SAMPLES: batch})[ports.OUTPUT]
