@@ -136,7 +136,7 @@ def _boards(job: Job, workshop: Workshop, setup: Setup, round_bytes: int) -> Tab
             else setup.plan
         )
         round_s = job.training.local_steps * modelled_step_s(
-            plan.step_flops + plan.feature_flops, board.train_gflops
+            plan.uncached_step_flops, board.train_gflops
         )
         fits = need_mib(plan) <= room_mib
         cells = (

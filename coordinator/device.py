@@ -1,6 +1,5 @@
 """What the coordinator knows of one device."""
 
-import statistics
 from dataclasses import dataclass
 from typing import Literal
 
@@ -72,8 +71,7 @@ class Device:
 
     @property
     def overhead_s(self) -> float:
-        """All of a task but training: link, coding and saving. A median ignores an outage."""
-        return statistics.median_low(self.record.overheads_s or [0.0])
+        return self.record.overhead_s
 
     def save(self) -> None:
         self.effects.save[DEVICE_PREFIX + self.name] = pack(self.record)

@@ -1,5 +1,6 @@
 """The rows that the coordinator saves and `fedling status` reads. Nothing heavy is imported."""
 
+import statistics
 from typing import Literal
 
 from msgspec import Struct, field
@@ -68,6 +69,11 @@ class DeviceRecord(Struct):
     delay_s: float = 0.0
     offline_s: float = 0.0
     last_pause: str = ""
+
+    @property
+    def overhead_s(self) -> float:
+        """All of a task but training: link, coding and saving. A median ignores an outage."""
+        return statistics.median_low(self.overheads_s or [0.0])
 
 
 class Contribution(Struct, frozen=True, array_like=True):

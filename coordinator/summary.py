@@ -1,6 +1,5 @@
 """Makes a job's summary and timeline from its saved rows alone."""
 
-import statistics
 from collections.abc import Iterable
 
 from msgspec.structs import asdict
@@ -128,7 +127,7 @@ def _device(
         slowed=profile.slowed if profile else "",
         staleness=record.staleness,
         delay_s=round(record.delay_s, 2),
-        overhead_s=round(statistics.median_low(record.overheads_s or [0]), 2),
+        overhead_s=round(record.overhead_s, 2),
         offline_s=round(record.offline_s, 1),
         last_pause=record.last_pause,
         temperature_c=record.temperature_c,

@@ -36,6 +36,6 @@ def assess(
     except (FedlingError, MemoryError) as error:
         log.warning("version %d is not scored: %s", version, error or "out of memory")
         return Score(version)
-    steps = count * plan.forward_flops / max(plan.step_flops + plan.feature_flops, 1)
-    pace.after_step(plan.step_flops + plan.feature_flops, started_s, steps)
+    steps = count * plan.forward_flops / max(plan.uncached_step_flops, 1)
+    pace.after_step(plan.uncached_step_flops, started_s, steps)
     return replace(score, version=version)

@@ -108,7 +108,7 @@ class Trials:
             started_s = clock()
             loss = trainer.step(self.x, self.y, 0.0, np.random.default_rng(0))
             if pace:
-                pace.after_step(self.plan.step_flops + self.plan.feature_flops, started_s)
+                pace.after_step(self.plan.uncached_step_flops, started_s)
             times_s.append(clock() - started_s)
         return _Trial(precision, choice, max(min(times_s), 1e-6), loss)
 

@@ -124,6 +124,10 @@ class Plan(Struct, frozen=True):
     schema: Schema = Schema()
 
     @property
+    def uncached_step_flops(self) -> int:
+        return self.step_flops + self.feature_flops
+
+    @property
     def forward_flops(self) -> int:
         """Roughly, for one sample."""
         return (self.step_flops // 3 + self.feature_flops) // self.recipe.batch_size + 1
