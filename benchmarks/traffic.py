@@ -4,8 +4,7 @@
 
 FASHION and CIFAR are folders with train.npz and test.npz. The job `nnc` needs the codec (see
 nnc.py). Each finished run is kept in OUT, so the benchmark resumes where it stopped, and
-OUT/traffic.svg plots the reference job. Every device does all its steps, whatever the codec, and
-the coordinator keeps every version, so that an exact job can average its last ones too.
+OUT/traffic.svg plots the reference job. Every device does all its steps, whatever the codec.
 """
 
 import json
@@ -63,8 +62,7 @@ def simulate(job: str, codec: str, seed: int, data: Path) -> Result:
     settings = f"data.test={data}/test.npz", "data.holdout=0", "evaluate_every=99"
     settings += (f"compression={compression}",)
     devices, (up, down) = 100 if job == "hundred" else 10, map(counted, sizes)
-    keeping = patch("coordinator.lineage.Lineage.take_snapshot")
-    with tempfile.TemporaryDirectory() as out, up, down, keeping:
+    with tempfile.TemporaryDirectory() as out, up, down:
         given = MODELS / "fashion_mnist/job.yaml", data / "train.npz", Path(out), devices
         scenario = arrange(*given, "dirichlet:0.5", None, seed, (*settings, *JOBS[job]))
         summary = SimulatedFleet(scenario).finish()

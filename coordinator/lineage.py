@@ -15,12 +15,14 @@ VERSION_PREFIX, SNAPSHOT_KEY, KEPT_KEY = "version/", "snapshot", "kept"
 KEPT_VERSIONS = 1000
 """An update trained from an older version is refused as stale."""
 
+KEPT_BYTES = 24 * 2**20
+"""Of deltas, even where a snapshot is cheaper, for the final average and for rolling back."""
+
 MIN_CACHE_BYTES = 64 * 2**20
 
 
 class _Version(Struct, frozen=True, array_like=True):
-    """The delta leads here from the version before, or from zeros. It is dropped once a snapshot
-    is the cheaper way."""
+    """The delta leads here from the version before, or from zeros. Old ones are dropped."""
 
     digest: bytes
     delta: bytes
@@ -99,7 +101,7 @@ class Lineage:
             if number <= self.version - KEPT_VERSIONS:
                 del self._versions[number]
                 self._effects.save[numbered(VERSION_PREFIX, number)] = None
-            elif version.delta and deltas_bytes > len(self._snapshot.payload):
+            elif version.delta and deltas_bytes > max(len(self._snapshot.payload), KEPT_BYTES):
                 self._put(number, _Version(version.digest, b""))
         self._numbers = {version.digest: number for number, version in self._versions.items()}
 

@@ -76,7 +76,10 @@ class Assignment:
         until they are settled."""
         self.abandon()
         task, tally = progress.task, progress.tally
-        change, self._residual = self._delta(progress, replica), {}
+        self._residual = {}
+        with np.errstate(all="ignore"):
+            change = {n: np.asarray(w - replica.weights[n]) for n, w in progress.weights.items()}
+        check_plausible(change, tally.loss_sum, replica.specs)
         limit_bytes = _limit_bytes(task, least_bytes(replica.specs), bytes_per_s)
         if limit_bytes and tally.score and tally.score.samples:
             limit_bytes = max(limit_bytes - len(pack(tally.score)), limit_bytes // 2)
@@ -132,18 +135,16 @@ class Assignment:
         if self.progress:
             self._save_progress(self.progress)
 
-    def _delta(self, progress: Progress, replica: Replica) -> Weights:
-        absence = progress.task.round - self._residual_round - RESIDUAL_FRESH_ROUNDS
+    def resumed(self, published: Weights) -> Progress:
+        """A task begins from the published model plus what this device has yet to send. Without
+        that, it would learn the unsent part again in every round, and overshoot once it is sent."""
+        assert self.progress
+        if self.progress.tally.steps:
+            return self.progress
+        absence = self.progress.task.round - self._residual_round - RESIDUAL_FRESH_ROUNDS
         keep = np.float32(0.5 ** (max(absence, 0) / RESIDUAL_HALF_LIFE_ROUNDS))
-        delta = {}
-        for name, trained in progress.weights.items():
-            with np.errstate(all="ignore"):
-                change = np.asarray(trained - replica.weights[name])
-                if name in self._residual:
-                    change += keep * self._residual[name]
-            delta[name] = change
-        check_plausible(delta, progress.tally.loss_sum, replica.specs)
-        return delta
+        ahead = {n: np.asarray(published[n] + keep * owed) for n, owed in self._residual.items()}
+        return Progress(self.progress.task, weights=ahead)
 
     def _set_outbox(self, update: bytes) -> bytes:
         self._outbox, self._outbox_digest, self._sent = update, digest(update), 0

@@ -7,7 +7,6 @@ otherwise                -> wait for an order
 """
 
 import math
-from dataclasses import replace
 from random import Random
 
 from edge_agent.assignment import Assignment
@@ -204,8 +203,8 @@ class AgentMachine:
         else:
             self._work = self.fitness.survey_due(plan, weights, now_s)
         if self._work is None and plan and weights and progress and calibration:
-            started = replace(progress, weights=weights | progress.weights)
-            self._work = Train(plan, calibration, started, self.fitness.ceiling_mib)
+            progress = self.assignment.resumed(weights)
+            self._work = Train(plan, calibration, weights, progress, self.fitness.ceiling_mib)
         if self._work:
             self._effects.work.append(self._work)
 

@@ -83,6 +83,7 @@ class Train(Work):
 
     plan: Plan
     calibration: Calibration
+    published: Weights
     progress: Progress
     ceiling_mib: int | None
 

@@ -158,9 +158,11 @@ class Workshop:
         precision, choice, samples = work.calibration.precision, work.calibration.choice, data.train
         _check_room(need_mib(plan, precision), room_mib)
         if task.scored and not done.tally.steps:
-            score = assess(data, done.weights, task.round - 1, choice.threads, room_mib, self._pace)
+            score = assess(
+                data, work.published, task.round - 1, choice.threads, room_mib, self._pace
+            )
         trainer = self._engine.trainer(plan, precision, choice, room_mib)
-        trainer.load(done.weights, done.optimizer or None)
+        trainer.load(work.published | done.weights, done.optimizer or None)
         cache_mib = spare_mib(plan, precision, room_mib)
         cache = self._cache = self._cache or FeatureCache(
             len(samples) * bool(plan.features), cache_mib
