@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from edge_agent.workshop import batches
+from edge_agent.training import batches
 from fedling.compiler.compile import compile_module
 from fedling.compiler.loading import load_module
 from fedling.plan.format import Precision, Recipe, Sample

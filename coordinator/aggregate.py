@@ -1,26 +1,37 @@
-"""How a round's updates become one step of the model.
+"""How a round's updates are weighed, and their mean.
 
 Updates are weighed by samples (FedAvg; McMahan et al., 2017) and discounted when late (FedBuff;
 Nguyen et al., 2022). Under `schedule: auto` each is also scaled to the same number of steps
-(FedNova; Wang et al., 2020), and the mean gains momentum (FedAvgM; Hsu et al., 2019).
+(FedNova; Wang et al., 2020).
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
 
-from coordinator.job import Job
+from coordinator.job import Job, ServerOptimizer
+from fedling.codec.tensors import length_of
 from fedling.plan.format import TensorSpec, Weights
-from fedling.protocol.messages import Update
 
 MOMENTUM = 0.6
-MAX_COASTING = 3.0
-"""In lengths of the round's own step. A steady course reaches half of that."""
-
+RATES: dict[ServerOptimizer, float] = {"adam": 0.01, "spectral": 1.5}
 MAX_STEP_GAIN = 8.0
-TAPERED_SHARE = 0.25
+TAPERED_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Voice:
+    """What an update counts for. `weights` and `buffers` are the shares of their length that the
+    defences leave them."""
+
+    samples: float
+    steps: int
+    late: int
+    weights: float = 1.0
+    buffers: float = 1.0
 
 
 class Factor(Struct, frozen=True, array_like=True):
@@ -42,54 +53,61 @@ class Mix(Struct, frozen=True):
     momentum: float
     averaged: int = 0
     taper: float = 1.0
+    optimizer: ServerOptimizer = "momentum"
+    rate: float = 1.0
+
+
+@dataclass(frozen=True)
+class Mean:
+    """`lengths` are what each weight's mean would measure if all devices had agreed."""
+
+    weights: Weights
+    buffers: Weights
+    lengths: dict[str, float]
 
 
 def mix_of(
-    updates: Mapping[str, Update],
+    voices: Mapping[str, Voice],
     round_number: int,
     job: Job,
     averaged: int = 0,
     tapered: bool = False,
 ) -> Mix:
     """`tapered` says that the devices have applied the taper themselves."""
-    taper = taper_of(round_number, job)
-    auto, samples = job.schedule == "auto", sum(update.samples for update in updates.values())
-    mean_steps = sum(update.samples * update.steps for update in updates.values()) / samples
+    taper, auto = taper_of(round_number, job), job.schedule == "auto"
+    samples = sum(voice.samples for voice in voices.values()) or 1
+    mean_steps = sum(voice.samples * voice.steps for voice in voices.values()) / samples
     factors = {}
-    for name, update in sorted(updates.items()):
-        share = update.samples / samples / math.sqrt(1 + round_number - update.round)
-        gain = min(mean_steps / update.steps, MAX_STEP_GAIN) * (1 if tapered else taper)
-        factors[name] = Factor(share, gain if auto else 1.0, update.samples / samples)
+    for name, voice in sorted(voices.items()):
+        share = voice.buffers * voice.samples / samples / math.sqrt(1 + voice.late)
+        gain = min(mean_steps / voice.steps, MAX_STEP_GAIN) * (1 if tapered else taper)
+        gain = (gain if auto else 1.0) * voice.weights / voice.buffers
+        factors[name] = Factor(share, gain, voice.samples / samples)
+    server, optimizer = job.server, _optimizer_of(job, len(voices))
+    momentum = MOMENTUM * (optimizer != "average") if server.momentum is None else server.momentum
     # A late update already pushes along an old direction, so it earns no momentum on top.
-    on_time = sum(update.samples for update in updates.values() if update.round == round_number)
-    momentum = MOMENTUM * (on_time / samples) if auto else 0.0
-    return Mix(factors, momentum, averaged, taper)
+    momentum *= sum(voice.samples for voice in voices.values() if not voice.late) / samples
+    rate = server.learning_rate or RATES.get(optimizer, 1.0)
+    return Mix(factors, momentum, averaged, taper, optimizer, rate)
+
+
+def _optimizer_of(job: Job, updates: int) -> ServerOptimizer:
+    if job.server.optimizer != "auto":
+        return job.server.optimizer
+    if job.schedule != "auto":
+        return "average"
+    return "spectral" if updates > 1 else "momentum"
 
 
 def taper_of(round_number: int, job: Job) -> float:
-    """Steps shrink through a job's last rounds, so that the final model does not lean toward
-    whichever devices happened to be online at the end."""
+    """Steps shrink through a job's later rounds, so that the model settles, and does not lean
+    toward whichever devices happened to be online at the end."""
     if job.rounds == "endless" or job.schedule != "auto":
         return 1.0
     return min((job.rounds - round_number + 1) / (int(job.rounds * TAPERED_SHARE) + 1), 1.0)
 
 
-def braked_momentum(mix: Mix, step: Weights, velocity: Weights) -> float:
-    """Devices that have all but converged send little, and the old velocity would then carry the
-    model far past their optimum."""
-
-    def length(tensors: Weights) -> float:
-        flat = (tensors[name].ravel() for name in velocity)
-        return math.sqrt(sum(np.einsum("i,i->", each, each, dtype=np.float64) for each in flat))
-
-    return (
-        min(mix.momentum, MAX_COASTING * length(step) / mix.taper / (length(velocity) or 1e-30))
-        if velocity
-        else mix.momentum
-    )
-
-
-def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec]) -> Weights:
+def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec]) -> Mean:
     """Folds the deltas in one at a time, so memory does not grow with the fleet.
 
     A tensor's step is the mean over the devices that trained it, so one that left it frozen does
@@ -98,19 +116,24 @@ def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec
     roles = {spec.name: spec.role for spec in specs}
     total = {s.name: np.zeros(s.shape, s.dtype) for s in specs if s.role != "frozen"}
     samples, covered = 0.0, dict.fromkeys(total, 0.0)
+    lengths = {name: 0.0 for name in total if roles[name] == "weight"}
     for delta, factor in deltas:
         samples += factor.samples
         for name, change in delta.items():
             covered[name] += factor.samples
             if roles[name] == "counter":
                 np.maximum(total[name], change, out=total[name])
+            elif roles[name] == "weight":
+                total[name] += np.float32(factor.share * factor.gain) * change
+                lengths[name] += factor.share * factor.gain * length_of(change)
             else:
-                gain = factor.gain if roles[name] == "weight" else 1.0
-                total[name] += np.float32(factor.share * gain) * change
+                total[name] += np.float32(factor.share) * change
     for name in total:
         if roles[name] != "counter" and 0 < covered[name] < samples:
             total[name] *= np.float32(samples / covered[name])
-    return total
+            if name in lengths:
+                lengths[name] *= samples / covered[name]
+    return Mean({name: total.pop(name) for name in lengths}, total, lengths)
 
 
 def keep_variances_positive(step: Weights, model: Weights, specs: Sequence[TensorSpec]) -> Weights:

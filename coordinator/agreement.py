@@ -69,6 +69,11 @@ def fitted_to_outputs(plan: Plan, censuses: Sequence[Census]) -> Plan:
     if plan.recipe.task == "anomaly" and outputs != math.prod(shape):
         turns = f"turns a sample of shape {shape} into {plan.output_shape}"
         raise CompileError(f"task: anomaly needs an autoencoder, and this model {turns}")
+    if schema.generated is not None:
+        if outputs != math.prod(schema.generated):
+            gives = f"this model gives {plan.output_shape} for samples of {schema.generated}"
+            raise CompileError(f"task: generation needs a denoiser, and {gives}")
+        return plan
     if schema.targets and (count := len(schema.targets.mean)) != outputs:
         raise CompileError(f"the model has {outputs} outputs for {count} targets; {cure}")
     if len(schema.classes) <= outputs:

@@ -1,5 +1,6 @@
 """A compiled job in progress: answers each device's requests and keeps the rounds going."""
 
+from coordinator.defence import Defence
 from coordinator.device import Device
 from coordinator.editions import Editions, Setup
 from coordinator.global_model import GlobalModel
@@ -22,11 +23,12 @@ class Campaign:
         setup = unpack(saved[SETUP_KEY], Setup)
         self._id, self._devices = setup.job, devices
         self.editions = Editions(setup, saved, effects)
-        self.model = GlobalModel(setup.plan.tensors, saved, effects)
+        self.model = GlobalModel(setup.plan, saved, effects)
         self.history = History(job, saved, effects)
         self._judge = Judge(job, devices, self.model.lineage, self.history, saved, effects)
+        self.defence = Defence(job, devices, self.model, self.editions, saved, effects)
         self.rounds = Rounds(
-            job, devices, self.model, self.history, self._judge, self.plan, effects
+            job, devices, self.model, self.history, self._judge, self.defence, self.plan, effects
         )
         self._intake = Intake(self.model, saved, effects)
 
@@ -71,7 +73,7 @@ class Campaign:
             if status.profile:
                 device.save()
         if record.profile and self.rounds.ended and record.version == self.model.lineage.version:
-            self._judge.hear(device, record.profile.score)
+            self._judge.hear(device, record.profile)
             if not billed:
                 device.save()
         if device.has_plan and record.profile and record.profile.census:
@@ -95,6 +97,7 @@ class Campaign:
 
     def forget(self, name: str) -> None:
         self._intake.forget(name)
+        self.defence.forget(name)
         self.rounds.release(name)
 
     def order_for(self, device: Device, answers: int) -> Order:

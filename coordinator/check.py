@@ -23,6 +23,7 @@ from fedling.boards import modelled_step_s
 from fedling.codec.encode import encode
 from fedling.data.census import take_census
 from fedling.data.dataset import Dataset
+from fedling.data.lessons import Lessons
 from fedling.data.shelf import stock_of
 from fedling.data.sources import Source
 from fedling.data.spec import counted, listed
@@ -37,7 +38,7 @@ from fedling.plan.memory import (
     need_mib,
     rounded_room_mib,
 )
-from fedling.plan.trainer import Trainer
+from fedling.plan.trainer import Guidance, Trainer
 from fedling.protocol.messages import Choice
 from fedling.protocol.plausibility import check_plausible
 from fedling.protocol.signed_plan import open_plan, verifying_key
@@ -59,7 +60,7 @@ def check_job(job_file: JobFile, path: Path | None) -> Iterator[str | Table]:
     )
     setup = unpack(rows[SETUP_KEY], Setup)
     plan, lineage = setup.plan, Lineage(setup.plan.tensors, rows, Effects())
-    if plan.recipe.sample.shape != stock.sample.shape:
+    if plan.data_sample.shape != stock.sample.shape:
         stock = stock_of(Source(path), plan.schema.spec)
     data = Dataset(stock, plan)
     data.require(data.train)
@@ -104,12 +105,12 @@ def _describe(data: Dataset) -> Iterator[str]:
 def _trial(job: Job, data: Dataset, weights: Weights) -> tuple[int, float, str, Weights]:
     """One round's training, or as much as is quick."""
     plan, rng, losses = data.plan, np.random.default_rng(0), list[float]()
-    trainer = Trainer(plan, max(plan.steps))
-    trainer.load(weights)
+    trainer, lessons = Trainer(plan, max(plan.steps)), Lessons(data)
+    trainer.load(weights, None, Guidance(weights, plan.remedies.proximal, lessons.offsets))
     began_s = time.process_time()
     while len(losses) < job.training.local_steps and time.process_time() < began_s + TRIAL_S:
-        batch = data.train[rng.integers(len(data.train), size=plan.recipe.batch_size)]
-        losses.append(trainer.step(batch.x, batch.y, job.learning_rate(1), rng))
+        x, y = lessons.batch(rng.integers(len(data.train), size=plan.recipe.batch_size), rng)
+        losses.append(trainer.step(x, y, job.learning_rate(1), rng))
     step_s = (time.process_time() - began_s) / len(losses)
     with np.errstate(all="ignore"):
         delta = {name: np.asarray(now - weights[name]) for name, now in trainer.weights().items()}
@@ -135,8 +136,11 @@ def _boards(job: Job, workshop: Workshop, setup: Setup, round_bytes: int) -> Tab
             if result.edition
             else setup.plan
         )
-        round_s = job.training.local_steps * modelled_step_s(
-            plan.uncached_step_flops, board.train_gflops
+        models = 1 + (plan.remedies.personal_pull is not None)
+        round_s = (
+            models
+            * job.training.local_steps
+            * modelled_step_s(plan.uncached_step_flops, board.train_gflops)
         )
         fits = need_mib(plan) <= room_mib
         cells = (

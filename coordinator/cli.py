@@ -170,6 +170,19 @@ def export(
 
 @main.command()
 @with_job
+@click.argument("number", metavar="ROUND", type=click.IntRange(0))
+def rollback(job_file: "JobFile", number: int) -> None:
+    """Return to the model as it was after ROUND."""
+    from coordinator.rollback import roll_back
+
+    version = roll_back(job_file, number)
+    click.echo(f"Round {version} now has the model of round {number}.")
+    more = ", and raise `rounds` to train on" * job_file.job.ends_at(version)
+    click.echo(f"Run `fedling serve` to send it to the devices{more}.")
+
+
+@main.command()
+@with_job
 @click.option("--out", type=NEW_FILE, required=True, help="Where to write the backup.")
 def backup(job_file: "JobFile", out: Path) -> None:
     """Save the fleet's keys and every job's state in one file."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import astuple
 
-from coordinator.records import DEVICE_PREFIX, Activity, Cost, DeviceRecord
+from coordinator.records import DEVICE_PREFIX, Activity, Contribution, Cost, DeviceRecord
 from fedling.machine import Effects
 from fedling.packing import pack
 from fedling.protocol.messages import Profile, Task, Update, Usage
@@ -104,11 +104,16 @@ class Device:
         record.total = Cost(*(min(total + peak - old, 2**62) for total, peak, old in totals))
         record.reading = Usage(usage.meter, *peaks)
 
-    def take_cost(self) -> Cost:
-        """What was booked since the last call."""
-        totals = zip(astuple(self.record.total), astuple(self.record.total_logged), strict=True)
-        self.record.total_logged = self.record.total
-        return Cost(*(now - before for now, before in totals))
+    def contribute(self, update: Update, number: int, share: float) -> Contribution:
+        """Books its part in the round that is closing."""
+        record = self.record
+        totals = zip(astuple(record.total), astuple(record.total_logged), strict=True)
+        cost = Cost(*(now - before for now, before in totals))
+        record.total_logged, record.staleness = record.total, number - update.round
+        record.updates_applied += bool(share)
+        record.updates_left_out += not share
+        self.save()
+        return Contribution(update.steps, record.staleness, update.loss, cost, round(share, 4))
 
     def learn_pace(self, update: Update, now_s: float) -> None:
         record, train_s = self.record, max(update.train_ms, 1) / 1000

@@ -51,6 +51,7 @@ def plan_and_model(rows: Saved, best: bool = False) -> tuple[Plan, bytes]:
         "classes": plan.schema.classes,
         "preprocessing": _preprocessing(plan),
         "threshold": threshold,
+        "generated": plan.schema.generated,
     }
     metadata |= {
         key: msgspec.json.encode(value).decode() for key, value in described.items() if value

@@ -18,6 +18,7 @@ class DeviceRound(Spent, frozen=True):
     steps: int
     staleness: int
     loss: float
+    share: float | None
 
 
 class DeviceSummary(Spent, frozen=True):
@@ -49,6 +50,10 @@ class DeviceSummary(Spent, frozen=True):
     offline_s: float
     last_pause: str
     temperature_c: int | None
+    personal: dict[str, float]
+    suspect: str
+    updates_left_out: int
+    counted_samples: int
 
 
 class RoundSummary(Struct, frozen=True):
@@ -70,6 +75,8 @@ class Summary(Struct, frozen=True):
     best_round: int | None
     test_skipped: dict[str, int]
     held_back_by: dict[str, str]
+    worst_device: str | None
+    worst_personal: str | None
     state: str
     reason: str
     time_s: float

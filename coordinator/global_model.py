@@ -4,35 +4,48 @@ A round saves only its coded updates and their factors. The large tensors are sa
 and a restart repeats the rounds since.
 """
 
+import math
+
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from coordinator.aggregate import Mix, braked_momentum, combine, keep_variances_positive
+from coordinator.aggregate import Mix, combine, keep_variances_positive
 from coordinator.lineage import Lineage
+from coordinator.optimizer import Optimizer
 from coordinator.records import numbered
 from fedling.codec.decode import decode, size_limit
 from fedling.codec.encode import encode
-from fedling.codec.tensors import SavedTensors, freeze, thaw
+from fedling.codec.tensors import SavedTensors, freeze, length_of, thaw
 from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import pack, unpack
-from fedling.plan.format import TensorSpec, Weights
+from fedling.plan.format import Plan, Weights
 from fedling.protocol.messages import Update
 
 CHECKPOINT_KEY, MIX_PREFIX, UPDATE_PREFIX = "checkpoint", "mix/", "update/"
 MAX_JOURNAL_ROUNDS = 100
+LEAST_BUFFER = 1e-3
 
 
 class _Checkpoint(Struct, frozen=True):
     residual: SavedTensors = {}
     velocity: SavedTensors = {}
+    squares: SavedTensors = {}
 
 
 class GlobalModel:
-    def __init__(self, specs: tuple[TensorSpec, ...], saved: Saved, effects: Effects) -> None:
-        self._specs, self._effects = specs, effects
-        self.lineage = Lineage(specs, saved, effects)
+    def __init__(self, plan: Plan, saved: Saved, effects: Effects) -> None:
+        self._specs, self._effects = plan.tensors, effects
+        # What each device keeps for itself is only averaged, as a buffer is.
+        self._mixed = [
+            replace(s, role="buffer") if s.role == "weight" and i in plan.remedies.local else s
+            for i, s in enumerate(plan.tensors)
+        ]
+        self._weights = [spec.name for spec in self._mixed if spec.role == "weight"]
+        self.lineage = Lineage(plan.tensors, saved, effects)
         checkpoint = unpack(saved.get(CHECKPOINT_KEY, pack({})), _Checkpoint)
-        self._residual, self._velocity = thaw(checkpoint.residual), thaw(checkpoint.velocity)
+        self._residual = thaw(checkpoint.residual)
+        self._optimizer = Optimizer(thaw(checkpoint.velocity), thaw(checkpoint.squares))
         self._journal_bytes = {
             key: len(row)
             for key, row in saved.items()
@@ -45,9 +58,13 @@ class GlobalModel:
             self._carry(step, self.lineage.delta(int(key)))
         self.updates = self._saved_updates(saved, self.lineage.version + 1)
         """Accepted for the next version, at most one from each device."""
+        self.lengths = {
+            name: self._lengths_of(decode(update.delta, self._specs))
+            for name, update in self.updates.items()
+        }
 
-    def accept(self, name: str, update: Update) -> None:
-        self.updates[name] = update
+    def accept(self, name: str, update: Update, delta: Weights) -> None:
+        self.updates[name], self.lengths[name] = update, self._lengths_of(delta)
         self._journal(self._update_key(name), pack(update))
 
     def withdraw(self, name: str) -> None:
@@ -61,36 +78,50 @@ class GlobalModel:
         self.lineage.publish(delta)
         self._carry(step, decode(delta, self._specs))
         self._journal(numbered(MIX_PREFIX, self.lineage.version), pack(mix))
-        self.updates, self._journal_rounds = {}, self._journal_rounds + 1
+        self.updates, self.lengths, self._journal_rounds = {}, {}, self._journal_rounds + 1
         large = sum(self._journal_bytes.values()) > size_limit(self._specs)
         if large or self._journal_rounds >= MAX_JOURNAL_ROUNDS:
             self._checkpoint()
 
+    def roll_back(self, version: int) -> None:
+        """Nothing is left of what the versions since have set in motion."""
+        self.lineage.return_to(version)
+        self.updates, self._residual, self._optimizer = {}, {}, Optimizer()
+        self._checkpoint()
+
+    def _lengths_of(self, delta: Weights) -> tuple[float, float]:
+        """Of its weights, and of its buffers. Those have all sizes, and count by their own."""
+        buffers = []
+        for spec in (
+            s for s in self._mixed if s.role in ("buffer", "variance") and s.name in delta
+        ):
+            now = self.lineage.weights[spec.name].astype(np.float64)
+            size = now if spec.role == "variance" else length_of(now) / math.sqrt(now.size or 1)
+            buffers.append(length_of(delta[spec.name] / (size + LEAST_BUFFER)))
+        weights = (length_of(delta[name]) for name in self._weights if name in delta)
+        return math.hypot(*weights), math.hypot(*buffers)
+
     def _step(self, updates: dict[str, Update], mix: Mix, number: int) -> Weights:
-        """What the published model lacks once this round is added. Buffers get no momentum."""
+        """What the published model lacks once this round is added."""
         deltas = ((decode(updates[n].delta, self._specs), f) for n, f in mix.factors.items())
-        step, velocity = combine(deltas, self._specs), {}
-        momentum = braked_momentum(mix, step, self._velocity)
-        for name in (spec.name for spec in self._specs if spec.role == "weight"):
-            if mix.momentum:
-                velocity[name] = step[name] + momentum * self._velocity.get(name, 0)
-                step[name] = velocity[name]
+        mean = combine(deltas, self._mixed)
+        step = self._optimizer.step(mean, mix)
+        for name in self._weights:
             step[name] = step[name] + self._residual.get(name, 0)
-        self._velocity = velocity
-        for back in range(1, mix.averaged):
+        averaged = min(mix.averaged, number - self.lineage.oldest_base)
+        for back in range(1, averaged):
             earlier = self.lineage.delta(number - back)
-            for name in (s.name for s in self._specs if s.role == "weight" and s.name in earlier):
-                step[name] = step[name] - np.float32(1 - back / mix.averaged) * earlier[name]
-        return step
+            for name in (name for name in self._weights if name in earlier):
+                step[name] = step[name] - np.float32(1 - back / averaged) * earlier[name]
+        return step | mean.buffers
 
     def _carry(self, step: Weights, published: Weights) -> None:
-        names = (spec.name for spec in self._specs if spec.role == "weight")
-        self._residual = {name: step[name] - published.get(name, 0) for name in names}
+        self._residual = {name: step[name] - published.get(name, 0) for name in self._weights}
 
     def _checkpoint(self) -> None:
         self.lineage.take_snapshot()
-        checkpoint = _Checkpoint(freeze(self._residual), freeze(self._velocity))
-        self._effects.save[CHECKPOINT_KEY] = pack(checkpoint)
+        tensors = self._residual, self._optimizer.velocity, self._optimizer.squares
+        self._effects.save[CHECKPOINT_KEY] = pack(_Checkpoint(*map(freeze, tensors)))
         self._effects.save.update(dict.fromkeys(self._journal_bytes))
         self._journal_bytes, self._journal_rounds = {}, 0
 

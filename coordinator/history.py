@@ -79,13 +79,19 @@ class History:
         spent = sum(c.bytes_up + c.bytes_down for c in totals), sum(c.energy_mj for c in totals)
         record = RoundRecord(time_s, devices, *spent)
         self._effects.save[numbered(ROUND_PREFIX, number)] = pack(record)
-        kept = max(min(KEPT_ROUNDS, KEPT_DEVICE_ROUNDS // len(devices)), 1)
+        kept = max(min(KEPT_ROUNDS, KEPT_DEVICE_ROUNDS // max(len(devices), 1)), 1)
         for old in range(first, number - kept + 1):
             for prefix in (ROUND_PREFIX, METRICS_PREFIX, HELD_OUT_PREFIX):
                 self._effects.save[numbered(prefix, old)] = None
         self._update(version=number, time_s=time_s, first_logged=max(first, number - kept + 1))
         if not self.evaluating:
             self._effects.notes.append(f"round {number}")
+
+    def log_rollback(self, number: int, totals: list[Cost]) -> None:
+        """A round without updates. The scores of the versions before no longer stand."""
+        self.start_clock(0.0)
+        self._update(metrics={}, held_out={}, held_out_samples=0, best=0, stale_rounds=0)
+        self.log_round(number, {}, totals, 0.0)
 
     def evaluate_if_due(self, plan: Plan, lineage: Lineage) -> None:
         if self.evaluating and not self._asked:

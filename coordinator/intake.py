@@ -33,7 +33,7 @@ class Intake:
         pieces = self._assemblies.setdefault(device.name, self._assembly(device.name, {}))
         pieces.expect(upload.digest)
         try:
-            if upload.size > (limit := size_limit(self._model.lineage.specs) + MAX_SCORE_BYTES):
+            if upload.size > (limit := size_limit(self._model.lineage.specs) + 2 * MAX_SCORE_BYTES):
                 raise FormatError(f"oversized: {upload.size} bytes, where {limit} is the most")
             if (whole := pieces.add(upload.offset, upload.data, upload.size)) is None:
                 return Receipt(upload.digest, pieces.offset)
@@ -57,14 +57,15 @@ class Intake:
     def _accept(self, device: Device, update: Update, now_s: float) -> None:
         record = device.record
         if not self._model.lineage.is_version(update.round - 1, update.model):
-            raise FormatError("stale: trained from a model that the coordinator no longer knows")
+            raise FormatError("stale: trained from a model that is unknown, or was rolled back")
         if update.round <= record.last_round:
             raise FormatError(f"repeated: round {update.round} already has this device's update")
         record.version, device.model = update.round - 1, update.model
         device.book(update.usage)
         specs = self._model.lineage.specs
-        check_plausible(decode(update.delta, specs), update.loss, specs)
+        check_plausible(delta := decode(update.delta, specs), update.loss, specs)
         device.learn_pace(update, now_s)
         record.last_round, record.samples, record.last_error = update.round, update.samples, ""
         record.score, record.temperature_c = update.score or record.score, update.temperature_c
-        self._model.accept(device.name, update)
+        record.personal = update.personal or record.personal
+        self._model.accept(device.name, update, delta)

@@ -10,12 +10,16 @@ from coordinator.endpoints import Broker, Dashboard
 from fedling.data.names import compile_pattern, key_of
 from fedling.data.spec import DataOptions, DataSpec, Task, listed
 from fedling.plan.format import SCORING_FLOPS, FineTuning, Plan, Recipe, Sample
+from fedling.plan.remedies import Augment
 from fedling.protocol.messages import Name
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Pull = Annotated[float, Meta(ge=0, le=1e6)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 
 DEFAULT_LEARNING_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
+ServerOptimizer = Literal["average", "momentum", "adam", "spectral"]
+
 ADAMW_DECAY = 0.01
 MAX_SCORING_GAP = 5
 
@@ -31,6 +35,9 @@ _HARMLESS_KEYS = "holdout", "stride", "decimal", "dates", "normal", "task"
 
 class Data(DataOptions, frozen=True):
     test: str | None = None
+    trusted: str | None = None
+    anchor: str | None = None
+    generator: str | None = None
     classes: tuple[Name, ...] = ()
 
     def __post_init__(self) -> None:
@@ -62,10 +69,21 @@ class Training(Struct, frozen=True):
     class_weights: tuple[Annotated[float, Meta(ge=1e-6, le=1e6)], ...] = ()
     loss: str | None = None
     precision: Literal["auto", "int8", "float32"] = "auto"
+    proximal: Pull = 0.0
+    personal_pull: Pull | None = None
+    label_aware: bool = False
+    local_norms: bool = False
+    augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"`momentum` is for sgd; {self.optimizer} has its own")
+
+
+class Server(Struct, frozen=True):
+    optimizer: Literal["auto", ServerOptimizer] = "auto"
+    learning_rate: Annotated[float, Meta(gt=0, le=100)] | None = None
+    momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
 
 
 class FineTune(Struct, frozen=True):
@@ -91,6 +109,8 @@ class Job(Struct, frozen=True):
     compression: Literal["auto", "none"] = "auto"
     bytes_per_round: Count | None = None
     schedule: Literal["auto", "sync", "fedbuff"] = "auto"
+    server: Server = field(default_factory=Server)
+    defences: Literal["auto", "none"] = "auto"
     devices_per_round: Count = 100
     quorum: Count | None = None
     deadline_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
@@ -108,9 +128,39 @@ class Job(Struct, frozen=True):
             raise ValueError("bytes_per_round needs compression: auto")
         if self.rounds == "endless" and self.training.learning_rate_schedule != "constant":
             raise ValueError("a schedule needs a last round; use learning_rate_decay")
-        if self.training.class_weights and self.task != "classification":
-            raise ValueError("training.class_weights needs task: classification")
+        self._check_remedies()
         self._check_data()
+
+    def _check_remedies(self) -> None:
+        training, data = self.training, self.data
+        for key, given, tasks in (
+            ("training.class_weights", training.class_weights, ["classification"]),
+            ("training.label_aware", training.label_aware, ["classification"]),
+            (
+                "training.augment",
+                training.augment != Augment(),
+                ["classification", "regression", "anomaly"],
+            ),
+            (
+                "training.personal_pull",
+                training.personal_pull is not None,
+                ["classification", "regression"],
+            ),
+            ("training.local_norms", training.local_norms, ["classification", "regression"]),
+            ("data.generator", data.generator, ["classification"]),
+            ("data.trusted", data.trusted, ["classification", "regression"]),
+            ("data.anchor", data.anchor, ["classification", "regression", "anomaly"]),
+            ("data.classes", data.classes, ["classification", "generation"]),
+            ("data.normal", data.normal, ["anomaly"]),
+        ):
+            if given and self.task not in tasks:
+                raise ValueError(f"{key} needs task: {' or '.join(tasks)}")
+        if data.trusted and self.defences == "none":
+            raise ValueError("data.trusted needs defences: auto")
+        if (training.personal_pull is not None or training.local_norms) and not data.holdout:
+            raise ValueError("a device judges its own model on held-out data; raise data.holdout")
+        if self.task == "generation" and not data.classes:
+            raise ValueError("task: generation needs the list of data.classes")
 
     def _check_data(self) -> None:
         data, labels = self.data, listed(self.data.label)
@@ -124,20 +174,20 @@ class Job(Struct, frozen=True):
             raise ValueError(
                 f"{data.format} have classes for labels; regression needs a table or arrays"
             )
-        if data.pattern and self.task == "classification" and "{label}" not in data.pattern:
+        if data.pattern and self.spec.task == "classification" and "{label}" not in data.pattern:
             raise ValueError("data.pattern needs a {label}, as in '{label}_*.wav'")
         if len(labels) > 1 and self.task != "regression":
             raise ValueError("several columns in data.label need task: regression")
-        for key, task in (("classes", "classification"), ("normal", "anomaly")):
-            if getattr(data, key) and self.task != task:
-                raise ValueError(f"data.{key} needs task: {task}")
         if data.horizon and self.task == "anomaly":
             raise ValueError("data.horizon is for forecasts, and an anomaly is found in its window")
 
     @property
     def spec(self) -> DataSpec:
         options = {name: getattr(self.data, name) for name in DataOptions.__struct_fields__}
-        return DataSpec(**options, task=self.task)
+        # A generator learns from the very samples that a classifier would.
+        return DataSpec(
+            **options, task="classification" if self.task == "generation" else self.task
+        )
 
     @property
     def meaning(self) -> object:
@@ -163,6 +213,8 @@ class Job(Struct, frozen=True):
             clip_norm=training.clip_norm,
             class_weights=training.class_weights,
             fine_tuning=self.fine_tune.layers,
+            pulled=bool(training.proximal or training.personal_pull),
+            label_aware=training.label_aware,
         )
 
     def learning_rate(self, round_number: int) -> float:

@@ -40,6 +40,12 @@ class JobFile:
         return self.resolve(self.job.data.test) if self.job.data.test else None
 
     @property
+    def gateway_data(self) -> list[Path]:
+        """What is no device's own."""
+        data = self.job.data
+        return [self.resolve(each) for each in (data.test, data.trusted, data.anchor) if each]
+
+    @property
     def store(self) -> Path:
         return self.state / "jobs" / self.path.stem / "job.db"
 

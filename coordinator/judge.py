@@ -11,7 +11,7 @@ from coordinator.lineage import Lineage
 from fedling.machine import Effects, Saved
 from fedling.metrics import badness, joined, threshold_of
 from fedling.packing import pack, unpack
-from fedling.protocol.messages import Score
+from fedling.protocol.messages import Profile, Score
 
 BEST_KEY = "best"
 REVIEW_S_PER_DEVICE = 0.002
@@ -39,10 +39,11 @@ class Judge:
         self._best = unpack(saved.get(BEST_KEY, pack({})), Standing)
         self.has_news, self._next_review_s = True, -math.inf
 
-    def hear(self, device: Device, score: Score | None) -> None:
-        """A device's score of the job's last version, which no update will carry."""
-        if score and score.version == self._lineage.version and score != device.record.score:
-            device.record.score, self.has_news = score, True
+    def hear(self, device: Device, profile: Profile) -> None:
+        """A device's scores of the job's last version, which no update will carry."""
+        record, score = device.record, profile.score
+        if score and score.version == self._lineage.version and score != record.score:
+            record.score, record.personal, self.has_news = score, profile.personal, True
             device.save()
 
     def has_scored(self, device: Device) -> bool:
@@ -69,7 +70,8 @@ class Judge:
 
     def _review(self) -> Standing | None:
         """Returns the best version, unless the newest has no scores."""
-        scored = filter(self.has_scored, self._devices.values())
+        heeded = (d for d in self._devices.values() if d.record.conduct.is_heeded)
+        scored = filter(self.has_scored, heeded)
         scores = {
             d.name: d.record.score for d in scored if d.record.score and d.record.score.samples
         }

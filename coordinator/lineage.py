@@ -1,10 +1,12 @@
 """The published versions of the model, and the cheapest way from any of them to the newest."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from coordinator.records import numbered
 from fedling.codec.decode import added, decode, model_digest, zeros
 from fedling.codec.encode import encode_exactly
+from fedling.errors import FedlingError
 from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import digest, pack, unpack
 from fedling.plan.format import TensorSpec, Weights
@@ -26,6 +28,7 @@ class _Version(Struct, frozen=True, array_like=True):
 
     digest: bytes
     delta: bytes
+    is_rollback: bool = False
 
 
 class _Snapshot(Struct, frozen=True, array_like=True):
@@ -51,6 +54,8 @@ class Lineage:
         self._parcels: dict[tuple[str, int, int], tuple[Parcel, bytes]] = {}
         self.version = max(self._versions)
         self.weights = self._weights_of(self.version)
+        self.oldest_base = max((n for n, v in self._versions.items() if v.is_rollback), default=0)
+        """Versions before it were disowned by a rollback."""
         kept = unpack(saved[KEPT_KEY], _Snapshot) if KEPT_KEY in saved else None
         self._to_keep = kept.version if kept and not kept.payload else None
 
@@ -62,18 +67,36 @@ class Lineage:
         return self._numbers.get(model)
 
     def is_version(self, number: int, model: bytes) -> bool:
-        return number in self._versions and self._versions[number].digest == model
+        known = number >= self.oldest_base and number in self._versions
+        return known and self._versions[number].digest == model
 
     def delta(self, number: int) -> Weights:
         """Empty once it has been dropped."""
         version = self._versions.get(number)
         return decode(version.delta, self.specs) if version and version.delta else {}
 
-    def publish(self, delta: bytes) -> None:
+    def publish(self, delta: bytes, is_rollback: bool = False) -> None:
         self.weights = added(self.weights, decode(delta, self.specs))
         self.version += 1
-        self._put(self.version, _Version(model_digest(self.weights), delta))
+        self._put(self.version, _Version(model_digest(self.weights), delta, is_rollback))
         self._numbers[self.digest] = self.version
+
+    def return_to(self, version: int) -> None:
+        """Publishes that version's weights again, to within rounding."""
+        oldest = self.version
+        while oldest and oldest in self._versions and self._versions[oldest].delta:
+            oldest -= 1
+        oldest = min(oldest, self._snapshot.version)
+        if not oldest <= version < self.version:
+            kept = f"{oldest} to {self.version - 1}" if oldest < self.version else "none"
+            raise FedlingError(f"cannot go back to round {version}; the rounds kept are {kept}")
+        weights = self._weights_of(max(version, self._snapshot.version))
+        for number in range(self._snapshot.version, version, -1):
+            weights = added(weights, {name: -each for name, each in self.delta(number).items()})
+        moved = (spec.name for spec in self.specs if spec.role != "frozen")
+        change = {name: weights[name] - self.weights[name] for name in moved}
+        self.publish(encode_exactly(change, self.specs), is_rollback=True)
+        self.oldest_base = self.version
 
     def keep(self) -> None:
         """Keeps the newest version in place of the one kept before. Its weights are written only
@@ -102,7 +125,7 @@ class Lineage:
                 del self._versions[number]
                 self._effects.save[numbered(VERSION_PREFIX, number)] = None
             elif version.delta and deltas_bytes > max(len(self._snapshot.payload), KEPT_BYTES):
-                self._put(number, _Version(version.digest, b""))
+                self._put(number, replace(version, delta=b""))
         self._numbers = {version.digest: number for number, version in self._versions.items()}
 
     def route_from(self, model: bytes) -> Parcel | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from random import Random
 
 from coordinator.campaign import Campaign
+from coordinator.defence import Vetted
 from coordinator.device import Device
 from coordinator.editions import Economized, Reissued
 from coordinator.gate import Gate
@@ -97,6 +98,8 @@ class CoordinatorMachine:
             self._preparation.on_rejected(event)
         elif isinstance(event, Evaluated) and self.campaign:
             self.campaign.history.on_evaluated(event)
+        elif isinstance(event, Vetted) and self.campaign:
+            self.campaign.defence.on_vetted(event)
         elif isinstance(event, Economized) and self.campaign:
             self.campaign.editions.on_economized(event)
             self._nudges.start([d for d in self.devices.values() if not d.has_plan], now_s)

@@ -46,6 +46,53 @@ class Cost(Struct, frozen=True, array_like=True):
     bytes_resent: int = 0
 
 
+class Conduct(Struct, frozen=True, omit_defaults=True):
+    """How a device's updates compare with the others'.
+
+    Its last had these `lengths`, of weights and of buffers, and the first was `stretch` times the
+    usual. `overlong` and `harmful` are running shares of its recent updates, and `fit` is what the
+    last harmful one did on the trusted samples. Its scores of all versions in the span
+    `contradicted` were far below its peers', and the last gave these `accuracies`.
+    """
+
+    lengths: tuple[float, float] = (0.0, 0.0)
+    stretch: float = 0.0
+    overlong: float = 0.0
+    harmful: float = 0.0
+    was_harmful: bool = False
+    fit: tuple[float, float] = (0.0, 0.0)
+    contradicted: tuple[int, int] | None = None
+    accuracies: tuple[float, float] | None = None
+    counted_samples: int | None = None
+
+    @property
+    def is_shut_out(self) -> bool:
+        return self.harmful > 0.5
+
+    @property
+    def is_doubted(self) -> bool:
+        """A device whose data is merely unusual has had a few rounds to teach it."""
+        return self.contradicted is not None and self.contradicted[1] - self.contradicted[0] >= 4
+
+    @property
+    def is_heeded(self) -> bool:
+        return not (self.is_shut_out or self.is_doubted)
+
+    @property
+    def evidence(self) -> str:
+        """Empty unless it is a suspect."""
+        if self.is_shut_out:
+            change = f"takes the fit to data.trusted from {self.fit[0]:.2f} to {self.fit[1]:.2f}"
+            return f"its updates are left out, as one alone {change}, where chance is 0.50"
+        if self.is_doubted and self.accuracies:
+            own, peers = (f"{accuracy:.0%}" for accuracy in self.accuracies)
+            found = f"agrees with {own} of its labels, and {peers} of others' in the same classes"
+            return f"its updates count for little, as the model {found}"
+        if self.overlong > 0.75:
+            return f"its updates are shortened, being {self.stretch:.1f} times the usual length"
+        return ""
+
+
 class DeviceRecord(Struct):
     """`reading` is the device's own meter, and `total` what it has added up to in this job.
     `delay_s` is how long rounds have waited for it, once most others had answered."""
@@ -69,6 +116,9 @@ class DeviceRecord(Struct):
     delay_s: float = 0.0
     offline_s: float = 0.0
     last_pause: str = ""
+    personal: Score | None = None
+    conduct: Conduct = field(default_factory=Conduct)
+    updates_left_out: int = 0
 
     @property
     def overhead_s(self) -> float:
@@ -77,12 +127,14 @@ class DeviceRecord(Struct):
 
 
 class Contribution(Struct, frozen=True, array_like=True):
-    """One device's part in one round, and its cost since its last."""
+    """One device's part in one round, and its cost since its last. `share` is its part in the
+    step, as the defences leave it."""
 
     steps: int
     staleness: int
     loss: float
     cost: Cost
+    share: float | None = None
 
 
 class RoundRecord(Struct, frozen=True):

@@ -6,13 +6,13 @@ from random import Random
 from coordinator import schedule
 from coordinator.aggregate import mix_of, taper_of
 from coordinator.budget import delta_limit_bytes
+from coordinator.defence import Defence
 from coordinator.device import Device, Offer
 from coordinator.gathering import Gathering
 from coordinator.global_model import GlobalModel
 from coordinator.history import History
 from coordinator.job import Job
 from coordinator.judge import Judge
-from coordinator.records import Contribution
 from coordinator.turnout import Turnout
 from fedling.machine import Effects
 from fedling.packing import digest
@@ -39,12 +39,13 @@ class Rounds:
         model: GlobalModel,
         history: History,
         judge: Judge,
+        defence: Defence,
         plan: Plan,
         effects: Effects,
     ) -> None:
         self._job, self._devices, self._model = job, devices, model
         self._history, self._judge, self._plan, self._effects = history, judge, plan, effects
-        self._gathering, self._rng = Gathering(effects), Random(job.seed)
+        self._defence, self._gathering, self._rng = defence, Gathering(effects), Random(job.seed)
         self._round: _Round | None = None
         self._turnout = Turnout(job)
         self._limit_bytes = delta_limit_bytes(job, model.lineage.specs)
@@ -90,7 +91,7 @@ class Rounds:
             return self._invite(self._reopened(now_s), now_s) if due else self._wait()
         if self._round.awaited and not due:
             return self._wait()
-        if self._history.evaluating:
+        if self._history.evaluating or not self._defence.is_ready():
             return []
         self._close(now_s)
         return list(self._devices.values()) if self.ended else self._open(now_s)
@@ -199,21 +200,17 @@ class Rounds:
 
     def _close(self, now_s: float) -> None:
         number, updates = self.number, self._model.updates
-        contributions = {}
-        for name, update in sorted(updates.items()):
-            device = self._devices[name]
-            late = number - update.round
-            contributions[name] = Contribution(update.steps, late, update.loss, device.take_cost())
-            device.record.updates_applied += 1
-            device.record.staleness = late
-            device.save()
-        self._judge.close_version()
         job, specs, turnout = self._job, self._model.lineage.specs, self._turnout
         turnout.note(len(updates), self._able)
         averaged = turnout.averaged(number) if number == job.rounds else 0
+        voices, contributions = self._defence.voices(number), {}
+        mix = mix_of(voices, number, job, averaged, self._devices_taper)
+        for name, update in sorted(updates.items()):
+            share = mix.factors[name].samples * voices[name].weights if name in voices else 0.0
+            contributions[name] = self._devices[name].contribute(update, number, share)
+        self._judge.close_version()
         self._limit_bytes = delta_limit_bytes(job, specs, turnout.widening)
         published_bytes = delta_limit_bytes(job, specs, max(averaged // 2, turnout.widening))
-        mix = mix_of(updates, number, job, averaged, self._devices_taper)
         self._model.advance(mix, published_bytes)
         for device in (
             d for d in self._devices.values() if d.name not in updates and (d.offer or d.paused)

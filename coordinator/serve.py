@@ -83,8 +83,8 @@ def open_job(job_file: JobFile, workshop: Workshop) -> Store:
     unchanged = old is not None and same_source and old.shaping == workshop.shaping
     rows = {SETUP_KEY: pack(old)} if unchanged else _compile(job_file, workshop, old)
     new = unpack(rows[SETUP_KEY], Setup) if rows else None
-    if new and job_file.test:
-        workshop.evaluator(new.plan)
+    if new:
+        workshop.read_gateway_data(new.plan)
     # A newer compiler may write another graph for the very same source.
     alike = old and new and same_source and old.plan.tensors == new.plan.tensors
     if old and new and (alike or old.identity == new.identity):
@@ -107,9 +107,7 @@ def _compile(job_file: JobFile, workshop: Workshop, old: Setup | None) -> dict[s
     workshop.check_model_file()
     if old and (old.meaning, old.plan.recipe.task) == (workshop.meaning, job_file.job.task):
         with suppress(SampleError):
-            return workshop.prepare(
-                old.plan.recipe.sample, carried_on(job_file.job, old.plan.schema)
-            )
+            return workshop.prepare(old.plan.data_sample, carried_on(job_file.job, old.plan.schema))
     return {}
 
 

@@ -2,12 +2,15 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import source_from_cache
 from pathlib import Path
 
+from fedling.data.sources import Source
+from fedling.data.spec import DataSpec
 from fedling.packing import digest
 
 _recordings: list[set[str]] = []
@@ -33,6 +36,11 @@ def files_read(folder: Path) -> Iterator[list[str]]:
 def fingerprint(folder: Path, names: Iterable[str]) -> bytes:
     paths = (folder / name for name in names)
     return digest(*(digest(path.read_bytes()) if path.is_file() else b"" for path in paths))
+
+
+def stamps_of(path: Path, spec: DataSpec) -> object:
+    """It changes with a file, or with the data in a folder."""
+    return list(Source(path).stamps(spec.format, Counter()))
 
 
 @cache

@@ -88,10 +88,13 @@ def render(summary: Summary, rounds: int | str) -> Group:
 
 def _remarks(device: DeviceSummary) -> str:
     remarks = (
+        device.suspect and f"suspect: {device.suspect}",
         device.state.partition(": ")[2],
         device.slowed and f"slowed, as {device.slowed}",
         Choice(part_size=device.part_size, frozen_layers=device.frozen_layers).economy,
         f"{device.updates_refused} refused" * bool(device.updates_refused),
+        f"its {device.samples:,} samples count as {device.counted_samples:,}"
+        * (device.counted_samples < device.samples / 2),
         f"skipped {counted(device.skipped)}" * bool(device.skipped),
         device.last_error,
     )
@@ -106,6 +109,12 @@ def _footnotes(summary: Summary) -> Iterator[str]:
     if summary.best_round:
         samples = f"on {summary.held_out_samples:,} held-out samples"
         yield f"{samples}, {figures_of(summary.held_out)}; round {summary.best_round} was best"
+    if summary.worst_device and len(summary.devices) > 1:
+        figures = figures_of(summary.devices[summary.worst_device].held_out)
+        yield f"the fleet's model does worst on {summary.worst_device}: {figures}"
+    if summary.worst_personal:
+        figures = figures_of(summary.devices[summary.worst_personal].personal)
+        yield f"the worst personal model is on {summary.worst_personal}: {figures}"
     # A stalled job's headline has named them.
     for name, why in islice(summary.held_back_by.items(), 0 if summary.reason else 3):
         yield f"held back by {name}: {why}"

@@ -11,9 +11,9 @@ from coordinator.job import MAX_SCORING_GAP, Job
 from coordinator.records import Cost, DeviceRecord, Doing, Progress, Pulse, RoundRecord, Span
 from fedling.data.spec import Task
 from fedling.machine import Saved, rows_under
-from fedling.metrics import metrics_of
+from fedling.metrics import badness, metrics_of
 from fedling.packing import pack, unpack
-from fedling.protocol.messages import Choice, energy_source
+from fedling.protocol.messages import Choice, Score, energy_source
 
 STATE_PREFIXES = (
     records.PROGRESS_KEY,
@@ -69,6 +69,8 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
         best_round=progress.best or None,
         test_skipped=progress.test_skipped,
         held_back_by=hindrances(devices, state, progress.time_s, progress.version),
+        worst_device=_worst(job.task, {n: r.score for n, r in saved.items() if n in names}),
+        worst_personal=_worst(job.task, {n: r.personal for n, r in saved.items() if n in names}),
         state=state,
         reason=reason,
         time_s=round(progress.time_s, 3),
@@ -91,6 +93,11 @@ def read_timeline(rows: Saved) -> list[Span]:
         for span in page
         if span.activity != "waiting"
     ]
+
+
+def _worst(task: Task, scores: dict[str, Score | None]) -> str | None:
+    rated = {name: badness(task, s) for name, s in scores.items() if s and s.samples}
+    return max(rated, key=rated.__getitem__, default=None)
 
 
 def _spent(cost: Cost) -> Spent:
@@ -133,6 +140,10 @@ def _device(
         temperature_c=record.temperature_c,
         skipped=profile.skipped if profile else {},
         held_out=metrics_of(task, record.score, threshold) if record.score else {},
+        personal=metrics_of(task, record.personal) if record.personal else {},
+        suspect=record.conduct.evidence,
+        updates_left_out=record.updates_left_out,
+        counted_samples=record.conduct.counted_samples or record.samples,
     )
 
 
@@ -147,6 +158,7 @@ def _history(rows: Saved) -> list[RoundSummary]:
                 steps=part.steps,
                 staleness=part.staleness,
                 loss=part.loss,
+                share=part.share,
             )
             for name, part in record.devices.items()
         }

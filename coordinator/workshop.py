@@ -3,6 +3,7 @@
 torch is imported only to compile, so a restart with an unchanged model never loads it.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.metadata import version
@@ -12,15 +13,17 @@ from msgspec.structs import replace
 
 from coordinator.agreement import agreed, candidates, fitted_to_outputs
 from coordinator.budget import delta_limit_bytes
+from coordinator.defence import Vet
 from coordinator.editions import Economize, Economized, Edition, Reissue, Reissued, Setup
-from coordinator.evaluation import Evaluator
+from coordinator.evaluation import Evaluator, every_sample
 from coordinator.history import Evaluate, Evaluated
 from coordinator.job import FineTune
 from coordinator.job_file import JobFile
 from coordinator.lineage import first_rows
 from coordinator.preparation import Prepare, Prepared, Rejected
 from coordinator.records import SETUP_KEY
-from coordinator.sources import fingerprint
+from coordinator.sources import fingerprint, stamps_of
+from coordinator.vetting import Vetter
 from fedling.codec.decode import model_digest
 from fedling.codec.encode import encode_exactly
 from fedling.codec.first_model import encode_first_model
@@ -51,6 +54,7 @@ class Workshop:
         self._file, self._job = job_file, job_file.job
         self._signing_key, self._entropy = signing_key, entropy
         self._evaluator: Evaluator | None = None
+        self._vetter: Vetter | None = None
         self._economies: Economies | None = None
         self._test: tuple[DataSpec, Stock] | None = None
 
@@ -84,6 +88,12 @@ class Workshop:
             training.loss,
             training.precision,
             job.spec,
+            (training.proximal, training.personal_pull, training.local_norms, training.augment),
+            [
+                stamps_of(self._file.resolve(f), job.spec)
+                for f in (job.data.anchor, job.data.generator)
+                if f
+            ],
         )
         return digest(pack([settings, version("fedling"), PLAN_FORMAT]), self._signing_key)
 
@@ -101,9 +111,18 @@ class Workshop:
                 work.setup.plan, schema=replace(work.setup.plan.schema, classes=work.classes)
             )
             return Reissued(replace(work.setup, plan=plan, signed_plan=self._signed(plan)))
+        if isinstance(work, Vet):
+            return self._vetter_of(work.plan).vet(work)
         assert isinstance(work, Evaluate)
         evaluator = self.evaluator(work.plan)
         return Evaluated(work.version, evaluator.score(work.weights), evaluator.skipped)
+
+    def read_gateway_data(self, plan: Plan) -> None:
+        """So that a fault in it shows before the job begins."""
+        if self._file.test:
+            self.evaluator(plan)
+        if self._job.data.trusted:
+            self._vetter_of(plan)
 
     def evaluator(self, plan: Plan) -> Evaluator:
         assert self._file.test
@@ -120,13 +139,15 @@ class Workshop:
         self, sample: Sample, schema: Schema | None = None, censuses: Sequence[Census] = ()
     ) -> dict[str, bytes]:
         """The rows with which a job begins."""
+        from coordinator.remedies import remedies_for
+
         model, plan, weights = self._fit(sample, schema or agreed(self._job, sample, (), ()))
         plan = fitted_to_outputs(plan, censuses)
         delta_limit_bytes(self._job, plan.tensors)
         if (precision := self._job.training.precision) != "auto":
             plan = plan.narrowed([precision])
-        if self._file.test:
-            self.evaluator(plan)
+        plan = replace(plan, remedies=remedies_for(self._file, plan, model.module))
+        self.read_gateway_data(plan)
         traits = [plan.tensors, plan.evaluation, plan.recipe.task, plan.recipe.sample]
         identity = digest(pack(traits), model_digest(weights), self.meaning)
         origin = model.files, self.source_of(model.files), self.shaping, identity
@@ -136,6 +157,14 @@ class Workshop:
         else:
             first_model = encode_first_model(weights, plan.tensors, model.random)
         return {SETUP_KEY: pack(setup)} | first_rows(first_model, plan.tensors)
+
+    def _vetter_of(self, plan: Plan) -> Vetter:
+        if self._vetter is None or self._vetter.plan != plan:
+            path = self._file.resolve(self._job.data.trusted or "")
+            self._vetter = Vetter(
+                every_sample(stock_of(Source(path), plan.schema.spec), plan, path)
+            )
+        return self._vetter
 
     def _test_stock(self, spec: DataSpec) -> Stock:
         assert self._file.test
@@ -152,6 +181,9 @@ class Workshop:
         errors = []
         for tried, settled in candidates(sample, schema):
             model = self._load_model(tried, settled)
+            if self._job.task == "generation":
+                settled = replace(settled, generated=tried.shape)
+                tried = Sample((math.prod(tried.shape) + 1 + len(schema.classes),), "float32")
             try:
                 plan, weights = self._compile(model, tried)
                 return model, replace(plan, schema=settled), weights
@@ -194,7 +226,7 @@ class Workshop:
         if self._economies is None:
             if self.source_of(setup.files) != setup.source:
                 raise CompileError("the model's files have changed; restart `fedling serve`")
-            model = self._load_model(setup.plan.recipe.sample, setup.plan.schema)
+            model = self._load_model(setup.plan.data_sample, setup.plan.schema)
             self._economies = Economies(model.module, setup.plan, model.loss)
         return self._economies
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edge_agent.meter import Meter
+from edge_agent.own_model import OWN_KEY, OwnModel
 from edge_agent.replica import Replica
 from edge_agent.work import Progress, Tally
 from fedling.codec.encode import encode, least_bytes
@@ -19,8 +20,8 @@ from fedling.protocol.plausibility import check_plausible
 
 TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY = "task", "outbox", "residual"
 
-# Checkpoints and residuals are as large as the model, and only save effort after a crash. To
-# spare an SD card they are written within an allowance.
+# Checkpoints, residuals and personal models are as large as the model, and are soon made again
+# after a crash. To spare an SD card they are written within an allowance.
 BULK_BURST_BYTES = 256 * 2**20
 BULK_BYTES_PER_S = 10_000
 
@@ -53,6 +54,7 @@ class Assignment:
         self._set_outbox(saved.get(OUTBOX_KEY, b""))
         residual = unpack(saved.get(RESIDUAL_KEY, pack({})), _SavedResidual)
         self._residual, self._residual_round = thaw(residual.tensors), residual.round
+        self.own = OwnModel.saved_in(saved)
         self._allowance_bytes, self._allowed_at_s = float(BULK_BURST_BYTES), math.inf
 
     @property
@@ -69,6 +71,12 @@ class Assignment:
         if self._may_write(progress.weights | progress.optimizer, now_s):
             self._save_progress(progress)
 
+    def keep_own(self, own: OwnModel, now_s: float, last: bool = False) -> None:
+        """Until it is saved, predictions and a restart go by the one before."""
+        self.own = own
+        if last or self._may_write(own.tensors, now_s):
+            self._effects.save[OWN_KEY] = own.row()
+
     def complete(
         self, progress: Progress, replica: Replica, meter: Meter, bytes_per_s: float, now_s: float
     ) -> None:
@@ -81,8 +89,9 @@ class Assignment:
             change = {n: np.asarray(w - replica.weights[n]) for n, w in progress.weights.items()}
         check_plausible(change, tally.loss_sum, replica.specs)
         limit_bytes = _limit_bytes(task, least_bytes(replica.specs), bytes_per_s)
-        if limit_bytes and tally.score and tally.score.samples:
-            limit_bytes = max(limit_bytes - len(pack(tally.score)), limit_bytes // 2)
+        if limit_bytes:
+            scores = (each for each in (tally.score, tally.personal) if each and each.samples)
+            limit_bytes = max(limit_bytes - sum(len(pack(s)) for s in scores), limit_bytes // 2)
         delta, self._residual = encode(change, replica.specs, limit_bytes)
         del change
         self._residual_round = task.round
@@ -104,6 +113,7 @@ class Assignment:
             delta,
             tally.score,
             meter.temperature_c,
+            tally.personal,
         )
         self._effects.save[OUTBOX_KEY] = self._set_outbox(pack(update))
 
@@ -125,13 +135,14 @@ class Assignment:
             self.progress = self._effects.save[TASK_KEY] = None
 
     def clear(self) -> None:
-        self.progress, self._residual = None, {}
+        self.progress, self._residual, self.own = None, {}, OwnModel()
         self._set_outbox(b"")
-        self._effects.save.update(dict.fromkeys((TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY)))
+        self._effects.save.update(dict.fromkeys((TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY, OWN_KEY)))
 
     def save_all(self) -> None:
         """An orderly stop loses nothing, whatever the allowance."""
         self._save_residual(self._residual)
+        self._effects.save[OWN_KEY] = self.own.row()
         if self.progress:
             self._save_progress(self.progress)
 
@@ -144,7 +155,7 @@ class Assignment:
         absence = self.progress.task.round - self._residual_round - RESIDUAL_FRESH_ROUNDS
         keep = np.float32(0.5 ** (max(absence, 0) / RESIDUAL_HALF_LIFE_ROUNDS))
         ahead = {n: np.asarray(published[n] + keep * owed) for n, owed in self._residual.items()}
-        return Progress(self.progress.task, weights=ahead)
+        return Progress(self.progress.task, self.progress.tally, ahead, self.progress.optimizer)
 
     def _set_outbox(self, update: bytes) -> bytes:
         self._outbox, self._outbox_digest, self._sent = update, digest(update), 0

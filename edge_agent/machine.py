@@ -20,7 +20,6 @@ from edge_agent.work import (
     Chore,
     Failed,
     Postponed,
-    Progress,
     Restraint,
     Result,
     Survey,
@@ -191,7 +190,7 @@ class AgentMachine:
 
     def _start_work(self, now_s: float) -> None:
         weights, progress = self.holdings.replica.weights, self.assignment.progress
-        plan, calibration = self.holdings.plan, self.fitness.calibration
+        plan, calibration, own = self.holdings.plan, self.fitness.calibration, self.assignment.own
         version, score = self.holdings.replica.version, self.fitness.profile.score
         if (
             self._holds_last_version
@@ -199,12 +198,12 @@ class AgentMachine:
             and weights
             and not (score and score.version == version)
         ):
-            self._work = Assess(plan, weights, version, self.fitness.ceiling_mib)
+            self._work = Assess(plan, weights, own, version, self.fitness.ceiling_mib)
         else:
             self._work = self.fitness.survey_due(plan, weights, now_s)
         if self._work is None and plan and weights and progress and calibration:
             progress = self.assignment.resumed(weights)
-            self._work = Train(plan, calibration, weights, progress, self.fitness.ceiling_mib)
+            self._work = Train(plan, calibration, weights, own, progress, self.fitness.ceiling_mib)
         if self._work:
             self._effects.work.append(self._work)
 
@@ -213,7 +212,9 @@ class AgentMachine:
         if work is None or work.plan is not self.holdings.plan or isinstance(result, Postponed):
             return
         if isinstance(result, Assessed):
-            self.fitness.tell(score=result.score)
+            self.fitness.tell(score=result.score, personal=result.personal)
+            if result.own:
+                self.assignment.keep_own(result.own, now_s, last=True)
             return
         self.fitness.tell(**vars(result.findings))
         if not isinstance(result, Trained):
@@ -224,17 +225,21 @@ class AgentMachine:
             if isinstance(work, Survey) and now_s >= self.fitness.rests_until_s:
                 self.fitness.on_surveyed(work, result)
         elif self.assignment.progress and self.assignment.progress.task is result.progress.task:
-            self._on_trained(result.progress, now_s)
+            self._on_trained(result, now_s)
 
-    def _on_trained(self, progress: Progress, now_s: float) -> None:
-        if not progress.complete:
+    def _on_trained(self, result: Trained, now_s: float) -> None:
+        progress, replica = result.progress, self.holdings.replica
+        if progress.complete:
+            speed = self.uplink.upload_bytes_per_s
+            self.assignment.complete(progress, replica, self._meter, speed, now_s)
+            self.fitness.succeed()
+            done = f"{progress.tally.steps} steps in {progress.tally.train_s:.2f} s"
+            self._effects.notes.append(f"round {progress.task.round}: {done}")
+        else:
             self.assignment.checkpoint(progress, now_s)
-            return
-        bytes_per_s = self.uplink.upload_bytes_per_s
-        self.assignment.complete(progress, self.holdings.replica, self._meter, bytes_per_s, now_s)
-        self.fitness.succeed()
-        steps, train_s = progress.tally.steps, progress.tally.train_s
-        self._effects.notes.append(f"round {progress.task.round}: {steps} steps in {train_s:.2f} s")
+        # After the update has proved sound, since its norms are in it.
+        if result.own:
+            self.assignment.keep_own(result.own, now_s)
 
     def _fail(self, problem: str, now_s: float) -> None:
         if self.assignment.progress:

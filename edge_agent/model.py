@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from edge_agent.holdings import PLAN_KEY, THRESHOLD_KEY, saved_threshold
 from edge_agent.home import Home
+from edge_agent.own_model import OWN_KEY, OwnModel
 from edge_agent.published import FLEET_KEY, SERVICE_COPY, model_rows, stamp
 from edge_agent.replica import MODEL_PREFIX, Replica
 from fedling.data.spec import listed
@@ -40,6 +41,11 @@ class Model:
     @property
     def version(self) -> int:
         return self._newest().version
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether the device's own model is in use, having done better on its held-out data."""
+        return self._newest().is_personal
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -75,7 +81,8 @@ class Model:
         if (rows := model_rows(self._place)) == self._rows:
             return self._inference
         # If the agent has only added versions, only those are decoded.
-        known, self._rows = {k: v for k, v in self._rows.items() if k != THRESHOLD_KEY}, {}
+        known = {k: v for k, v in self._rows.items() if k not in (THRESHOLD_KEY, OWN_KEY)}
+        self._rows = {}
         if PLAN_KEY not in rows:
             raise FedlingError(NO_MODEL)
         if not (known and known.items() <= rows.items()):
@@ -85,6 +92,10 @@ class Model:
         self._replica.replay(rows_under(added, MODEL_PREFIX).values())
         if not self._replica.version:
             raise FedlingError(NO_MODEL)
-        run = Predictor(self._plan, self._resources).load(self._replica.weights)
+        own = OwnModel.saved_in(rows).under(self._plan)
+        weights = self._replica.weights | (own.tensors if own.is_better else {})
+        run = Predictor(self._plan, self._resources).load(weights)
         self._rows = rows
-        return Inference(self._plan, self._replica.version, run, saved_threshold(rows))
+        return Inference(
+            self._plan, self._replica.version, run, saved_threshold(rows), own.is_better
+        )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edge_agent.holdings import JOB_KEY, PLAN_KEY, THRESHOLD_KEY
 from edge_agent.home import Home
+from edge_agent.own_model import OWN_KEY
 from edge_agent.replica import MODEL_PREFIX
 from fedling.files import write_file
 from fedling.machine import Changes, Saved
@@ -18,7 +19,7 @@ from fedling.store import Store, read_rows
 
 SERVICE_COPY = Path("/run/fedling-agent/model")
 FLEET_KEY = "fleet"
-_PREFIXES = JOB_KEY, PLAN_KEY, MODEL_PREFIX, THRESHOLD_KEY
+_PREFIXES = JOB_KEY, PLAN_KEY, MODEL_PREFIX, THRESHOLD_KEY, OWN_KEY
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from edge_agent.own_model import OwnModel
 from fedling.data.spec import DataSpec
 from fedling.machine import Event, Work
 from fedling.plan.format import Plan, Precision, Sample, Weights
@@ -30,6 +31,12 @@ class Tally:
     loss_sum: float = 0.0
     train_s: float = 0.0
     score: Score | None = None
+    personal: Score | None = None
+    personal_steps: int = 0
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.steps or self.personal_steps)
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class Train(Work):
     plan: Plan
     calibration: Calibration
     published: Weights
+    own: OwnModel
     progress: Progress
     ceiling_mib: int | None
 
@@ -92,6 +100,7 @@ class Train(Work):
 class Trained(Event):
     progress: Progress
     findings: Findings = field(default_factory=Findings)
+    own: OwnModel | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,7 @@ class Assess(Work):
 
     plan: Plan
     weights: Weights
+    own: OwnModel
     version: int
     ceiling_mib: int | None
 
@@ -107,6 +117,8 @@ class Assess(Work):
 @dataclass(frozen=True)
 class Assessed(Event):
     score: Score
+    personal: Score | None = None
+    own: OwnModel | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Does the agent's slow work: reads the data, times the plan's variants and trains."""
 
-import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from edge_agent.assessment import NO_ROOM, assess
 from edge_agent.engine import Engine, spare_mib
 from edge_agent.features import FeatureCache
 from edge_agent.library import Library, StillReading
+from edge_agent.own_model import beats
 from edge_agent.pace import Pace
+from edge_agent.training import Slice
 from edge_agent.trials import Trials
 from edge_agent.work import (
     Assess,
@@ -20,29 +22,22 @@ from edge_agent.work import (
     Failed,
     Findings,
     Postponed,
-    Progress,
     Restraint,
     Survey,
     Surveyed,
-    Tally,
     Train,
     Trained,
 )
 from fedling.data.census import checked, take_census
 from fedling.data.dataset import Dataset
+from fedling.data.lessons import Lessons
 from fedling.data.shelf import Shelf
 from fedling.errors import OUT_OF_MEMORY, FedlingError
 from fedling.machine import Event, Work
 from fedling.packing import digest, pack
-from fedling.plan.format import Array, Plan
+from fedling.plan.format import Plan
 from fedling.plan.memory import READER_MIB, need_mib, rounded_room_mib, scoring_need_mib
 from fedling.protocol.messages import Census, Score
-
-SLICE_S = 5.0
-"""The most training that a power cut can cost, while the write allowance lasts."""
-
-MAX_SHUFFLED = 2**19
-"""With more samples each batch is drawn by itself, since their order would fill memory."""
 
 WORK_LIMIT_S = 600.0
 """For one slice of training, or for timing the variants."""
@@ -66,6 +61,7 @@ class Workshop:
         self._data: Dataset | None = None
         self._findings, self._restraint = Findings(), restraint
         self._cache: FeatureCache | None = None
+        self._lessons: Lessons | None = None
 
     def perform(self, work: Work) -> Event:
         assert isinstance(work, Chore)
@@ -73,7 +69,7 @@ class Workshop:
         try:
             with self._engine.time_limit(WORK_LIMIT_S):
                 if isinstance(work, Assess):
-                    result = Assessed(self._last_score(work))
+                    result = self._last_scores(work)
                 else:
                     result = self._survey(work) if isinstance(work, Survey) else self._train(work)
             if isinstance(result, Trained) and not result.progress.complete:
@@ -109,7 +105,7 @@ class Workshop:
             self._findings = Findings()
             stock = self._library.stock(plan.schema.spec)
             if data is None or data.stock is not stock:
-                self._data = self._cache = None
+                self._data = self._cache = self._lessons = None
                 data = self._data = Dataset(stock, plan)
         unscored = (
             {NO_ROOM: len(data.held)} if data.held and scoring_need_mib(plan) > room_mib else {}
@@ -143,49 +139,28 @@ class Workshop:
             found = trials.calibrate(self._pace)
         return Surveyed(data.stock.sample, found, room_mib, self._findings)
 
-    def _last_score(self, work: Assess) -> Score:
+    def _last_scores(self, work: Assess) -> Assessed:
         """The coordinator waits for it, so even a device without data gives one."""
         try:
             data = self._dataset(work.plan, room_mib := self._room_for(work))
         except (FedlingError, OSError):
-            return Score(work.version)
-        return assess(data, work.weights, work.version, 1, room_mib, self._pace)
+            return Assessed(Score(work.version))
+        rest, own = (work.version, 1, room_mib, self._pace), work.own.under(work.plan)
+        score = assess(data, work.weights, *rest)
+        personal = assess(data, work.weights | own.tensors, *rest) if own.tensors else None
+        is_better = beats(work.plan.recipe.task, personal, score)
+        return Assessed(score, personal, replace(own, is_better=is_better))
 
     def _train(self, work: Train) -> Trained:
-        plan, done, task = work.plan, work.progress, work.progress.task
-        room_mib, score = self._room_for(work), done.tally.score
-        data = self._dataset(plan, room_mib, afresh=not done.tally.steps)
-        precision, choice, samples = work.calibration.precision, work.calibration.choice, data.train
+        plan, room_mib, precision = work.plan, self._room_for(work), work.calibration.precision
+        data = self._dataset(plan, room_mib, afresh=not work.progress.tally.has_begun)
         _check_room(need_mib(plan, precision), room_mib)
-        if task.scored and not done.tally.steps:
-            score = assess(
-                data, work.published, task.round - 1, choice.threads, room_mib, self._pace
-            )
-        trainer = self._engine.trainer(plan, precision, choice, room_mib)
-        trainer.load(work.published | done.weights, done.optimizer or None)
-        cache_mib = spare_mib(plan, precision, room_mib)
-        cache = self._cache = self._cache or FeatureCache(
-            len(samples) * bool(plan.features), cache_mib
-        )
-        steps, loss_sum, began_s = done.tally.steps, done.tally.loss_sum, self._pace.now_s()
-        for rows in batches(len(samples), plan.recipe.batch_size, task.seed, steps):
-            started_s, rng = self._pace.now_s(), np.random.default_rng([task.seed, 1, steps])
-            batch = samples[rows]
-            features, computed = cache.get(rows, batch.x, trainer) if plan.features else ([], 0)
-            loss_sum += trainer.step(batch.x, batch.y, task.learning_rate, rng, features)
-            flops = plan.step_flops + plan.feature_flops * computed / len(rows)
-            self._pace.after_step(flops, started_s)
-            if self._restraint().slowed:
-                self._stopping.wait(self._pace.now_s() - started_s)
-            steps += 1
-            took_s = self._pace.now_s() - began_s
-            interrupted = self._stopping.is_set() or self._restraint().paused
-            if steps >= task.steps or took_s >= SLICE_S or interrupted:
-                break
-        tally = Tally(steps, len(samples), loss_sum, done.tally.train_s + took_s, score)
-        return Trained(
-            Progress(task, tally, trainer.weights(), trainer.optimizer_state()), self._findings
-        )
+        lessons = self._lessons = self._lessons or Lessons(data)
+        if plan.features and lessons.repeat and not self._cache:
+            self._cache = FeatureCache(len(data.train), spare_mib(plan, precision, room_mib))
+        means = self._engine, self._pace, self._stopping, self._restraint
+        progress, own = Slice(work, lessons, self._cache, room_mib, *means).run()
+        return Trained(progress, self._findings, own)
 
 
 def _check_room(need_mib: int, room_mib: int) -> None:
@@ -195,17 +170,3 @@ def _check_room(need_mib: int, room_mib: int) -> None:
             "the agent, its data and other programs; if no smaller plan follows, use a smaller "
             "model, or freeze most of it with fine_tune"
         )
-
-
-def batches(samples: int, batch_size: int, seed: int, first_step: int) -> Iterator[Array]:
-    """Shuffled passes. A step's rows depend on its number alone, so a resumed task takes the
-    same ones. Each pass leaves out a different remainder."""
-    size = min(batch_size, samples)
-    for step in itertools.count(first_step) if samples > MAX_SHUFFLED else ():
-        yield np.random.default_rng([seed, 0, step]).choice(samples, size, replace=False)
-    epoch, start = divmod(first_step, samples // size)
-    while True:
-        order = np.random.default_rng([seed, 0, epoch]).permutation(samples)
-        for index in range(start, samples // size):
-            yield order[index * size : (index + 1) * size]
-        epoch, start = epoch + 1, 0

@@ -33,6 +33,7 @@ root_option = click.option(
 _EXTRA_PACKAGES = {
     "amqtt",
     "flask",
+    "joblib",
     "onnx",
     "plotly",
     "prometheus_client",

@@ -41,6 +41,11 @@ class Inference:
     version: int
     run: Callable[[Array], Array]
     threshold: float | None
+    is_personal: bool = False
+
+    def __post_init__(self) -> None:
+        if self.plan.recipe.task == "generation":
+            raise DataError("this job trains a generator, which predicts nothing")
 
     def of_sample(self, sample: ArrayLike) -> Prediction:
         x = features_of(sample, self.plan.schema.spec)

@@ -77,4 +77,9 @@ def _counts(*kinds: Array) -> dict[int, tuple[int, int, int]]:
     return {key: (a[key], b[key], c[key]) for key in sorted(a | b | c)}
 
 
-_MEASURES = {"classification": _classification, "regression": _regression, "anomaly": _anomaly}
+_MEASURES = {
+    "classification": _classification,
+    "regression": _regression,
+    "anomaly": _anomaly,
+    "generation": _regression,
+}

@@ -17,7 +17,7 @@ def start_fleet(tmp_path: Path) -> Iterator[Callable[..., "Fleet"]]:
     """Starts emulated fleets, and stops them after the test.
 
     start_fleet(job, data, devices=4, split="iid", fleet=None, simulate=False, seed=None,
-    settings=()) takes what `fedling-lab run` takes.
+    settings=(), mislabel=(), mapping="shared") takes what `fedling-lab run` takes.
     """
     from fleet_lab import run
     from fleet_lab.scenario import arrange

@@ -13,6 +13,7 @@ from fedling.files import is_locked
 from fedling.protocol.topics import check_device_name
 from fleet_lab.dealing import Dealer
 from fleet_lab.fleet_file import DeviceSpec, read_fleet
+from fleet_lab.spoiling import Mapping, spoilings
 
 DEFAULT_DEVICES = 4
 
@@ -44,25 +45,30 @@ def arrange(
     fleet: str | Path | None = None,
     seed: int | None = None,
     settings: Sequence[str] = (),
+    mislabel: Sequence[str] = (),
+    mapping: Mapping = "shared",
 ) -> Scenario:
     """Checks all its input before it clears an earlier run away."""
     settings = (*settings, *([] if seed is None else [f"seed={seed}"]))
     job_file, folder = JobFile.read(job, settings=settings), out.absolute() / "lab"
     spec = job_file.job.spec
-    test_files = _files(job_file.test, spec) if job_file.test else set()
+    test_files = {file for path in job_file.gateway_data for file in _files(path, spec)}
     folders = _device_folders(data, spec, test_files) if split == "folders" else {}
-    specs = _specs(fleet, devices, list(folders))
+    specs = device_specs(fleet, devices, list(folders))
     if (job_file.job.quorum or 0) > len(specs):
         raise FedlingError(
             f"the job's quorum is {job_file.job.quorum}, but there are {len(specs)} devices"
         )
     names = [spec.name for spec in specs if not spec.real]
+    if folders and mislabel:
+        raise FedlingError("--split folders leaves the files as they are, so it mislabels none")
+    spoiled = spoilings(names, split, mislabel, mapping, job_file.job.seed)
     if folders or not names:
         _make_fresh(folder, data, job)
         return Scenario(job_file.path, settings, tuple(specs), folders, folder)
     # A folder may hold the test set beside the training data. No device may get it.
     source = Source(data, test_files if data.is_dir() else ())
-    hands = Dealer(len(names), split, job_file.job.seed).hands(source, spec)
+    hands = Dealer(spoiled, split, job_file.job.seed).hands(source, spec)
     _make_fresh(folder, data, job)
     paths = {}
     for name, write in zip(names, hands, strict=True):
@@ -88,7 +94,9 @@ def _device_folders(data: Path, spec: DataSpec, test_files: set[Path]) -> dict[s
     return {check_device_name(folder.name): folder for folder in folders}
 
 
-def _specs(fleet: str | Path | None, devices: int | None, folders: list[str]) -> list[DeviceSpec]:
+def device_specs(
+    fleet: str | Path | None, devices: int | None, folders: list[str]
+) -> list[DeviceSpec]:
     """Folders go to the fleet's devices by name if the names agree, and else in order."""
     names = folders or [f"d{index}" for index in range(devices or DEFAULT_DEVICES)]
     specs = read_fleet(fleet) if fleet else [DeviceSpec(name) for name in names]

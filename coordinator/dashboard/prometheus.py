@@ -18,6 +18,7 @@ _FAMILIES = {
     "messages_refused_total": "Messages that no session opened.",
     "device_info": "A device's board, state, activity, last error and source of energy figures.",
     "device_holds_back": "1 if the device holds the job back.",
+    "device_suspect": "1 if there is evidence against its updates.",
     "device_energy_joules_total": "Energy. All kinds but idle add up to the part above idle.",
     "device_bytes_total": "MQTT bytes by kind, up plus down.",
     "device_link_bytes_total": "MQTT bytes by direction.",
@@ -79,6 +80,8 @@ def _device_samples(device: DeviceSummary) -> Iterator[_Sample]:
     yield "cpu_seconds_total", {}, device.cpu_s
     yield "updates_total", {"outcome": "applied"}, device.updates_applied
     yield "updates_total", {"outcome": "refused"}, device.updates_refused
+    yield "updates_total", {"outcome": "left_out"}, device.updates_left_out
+    yield "suspect", {}, int(bool(device.suspect))
     yield "delay_seconds_total", {}, device.delay_s
     yield "steps_per_second", {}, device.steps_per_s
     yield "staleness_rounds", {}, device.staleness

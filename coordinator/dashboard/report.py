@@ -28,6 +28,7 @@ _COLUMNS = {
     "bytes_by_kind": "bytes_{}",
     "metrics": "{}",
     "held_out": "held_out_{}",
+    "personal": "personal_{}",
 }
 
 
@@ -41,10 +42,10 @@ def write_report(job_file: JobFile, folder: Path) -> Path:
     summary = read_summary(job_file, history=True)
     spans = read_timeline(read_rows(job_file.store, *TIMELINE_PREFIXES))
     clock = {"time_source": summary.time_source}
-    _write_csv(rounds, lambda: _rounds(summary))
-    _write_csv(devices, lambda: _devices(summary))
-    _write_csv(updates, lambda: _updates(summary), alike=True)
-    _write_csv(timeline, lambda: (asdict(s) | clock for s in spans), alike=True)
+    write_csv(rounds, lambda: _rounds(summary))
+    write_csv(devices, lambda: _devices(summary))
+    write_csv(updates, lambda: _updates(summary), alike=True)
+    write_csv(timeline, lambda: (asdict(s) | clock for s in spans), alike=True)
     return page
 
 
@@ -85,7 +86,7 @@ def _flat(fields: Row) -> Row:
     return row
 
 
-def _write_csv(path: Path, rows: Callable[[], Iterable[Row]], alike: bool = False) -> None:
+def write_csv(path: Path, rows: Callable[[], Iterable[Row]], alike: bool = False) -> None:
     """Rows are made again rather than kept. If they are `alike`, the first has every column."""
     columns = list(dict.fromkeys(k for row in islice(rows(), 1 if alike else None) for k in row))
     with replacing(path, 0o644) as draft, draft.open("w", encoding="utf-8", newline="") as file:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from fedling.codec.format import DENSE, DROPPED_BITS, SHORT_FLOATS, Numbers, code_of, step_of
+from fedling.codec.tensors import length_of
 from fedling.plan.format import Array
 
 FINEST_STEP = 0.25
@@ -28,7 +29,7 @@ class Approximation:
 
     def __init__(self, matrix: Array, rank: int) -> None:
         self._matrix = matrix
-        self.norm = math.sqrt(np.einsum("ij,ij->", matrix, matrix, dtype=np.float64))
+        self.norm = length_of(matrix)
         self._tall = matrix.shape[0] > matrix.shape[1]
         self._rank = min(rank, *matrix.shape) if min(matrix.shape) > 1 else 0
         if self.norm < MIN_NORM:
@@ -38,7 +39,7 @@ class Approximation:
         if matrix.size > _SAMPLED_VALUES and np.count_nonzero(matrix) > matrix.size // 8:
             self._sample = np.random.default_rng(0).choice(self._sample, _SAMPLED_VALUES)
         if self._rank:
-            self._short, self._long = _decomposed(
+            self._short, self._long = decomposed(
                 matrix.T if self._tall else matrix, self._rank, self.norm
             )
 
@@ -90,7 +91,7 @@ def short_floats(tensor: Array) -> Numbers:
     return Numbers(SHORT_FLOATS, np.array([base]), body)
 
 
-def _decomposed(wide: Array, rank: int, norm: float) -> tuple[Array, Array]:
+def decomposed(wide: Array, rank: int, norm: float) -> tuple[Array, Array]:
     """The leading left singular vectors by subspace iteration, and the matrix of unit norm in
     their basis. No product is of two unscaled factors, which could overflow or vanish."""
     scale = np.float32(1 / norm)

@@ -1,9 +1,11 @@
 """Named tensors, exactly as they are, for a program's own saved state."""
 
+import math
+
 import numpy as np
 from msgspec import Struct
 
-from fedling.plan.format import Weights
+from fedling.plan.format import Array, Weights
 
 
 class SavedTensor(Struct, frozen=True, array_like=True):
@@ -21,3 +23,8 @@ def freeze(tensors: Weights) -> SavedTensors:
 
 def thaw(saved: SavedTensors) -> Weights:
     return {name: np.frombuffer(t.data, t.dtype).reshape(t.shape) for name, t in saved.items()}
+
+
+def length_of(tensor: Array) -> float:
+    flat = tensor.ravel()
+    return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))

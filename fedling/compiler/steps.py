@@ -3,6 +3,7 @@
 from math import prod
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from torch import nn
 
@@ -27,8 +28,9 @@ _PRECISIONS: tuple[Precision, ...] = ("int8", "float32")
 def trace_step(module: nn.Module, plan: Plan, loss: Loss | None) -> Trace:
     x = eager.random_samples(plan.recipe.sample, plan.part_size)
     y = eager.random_targets(plan.recipe, plan.output_shape, plan.part_size)
+    offsets = torch.zeros(plan.output_shape) if plan.recipe.label_aware else None
     with eager.restoring(module), holding(module, plan.economy.held):
-        return trace_training(module, x, y, plan.recipe.task, loss, RULES)
+        return trace_training(module, x, y, plan.recipe.task, loss, RULES, offsets)
 
 
 def with_steps(module: nn.Module, plan: Plan, loss: Loss | None, trace: Trace) -> Plan:

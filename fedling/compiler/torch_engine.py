@@ -38,7 +38,7 @@ class TorchEngine:
         return self._adopted[1]
 
     def _adopt(self, plan: Plan) -> TorchTrainer:
-        module = load_module(*self._model, 0, plan.recipe.sample.shape, plan.schema.outputs)
+        module = load_module(*self._model, 0, plan.data_sample.shape, plan.schema.outputs)
         loss = load_loss(*self._loss) if self._loss else None
         if plan.recipe.fine_tuning:
             prepare_fine_tuning(module, plan.recipe.fine_tuning)

@@ -17,7 +17,7 @@ from fedling.plan.batches import parts
 from fedling.plan.binding import checked_tensors
 from fedling.plan.format import Array, Plan, Weights
 from fedling.plan.slots import optimizer_slots
-from fedling.plan.trainer import Draw, Learner
+from fedling.plan.trainer import Draw, Guidance, Learner
 
 
 class TorchTrainer(Learner):
@@ -30,8 +30,15 @@ class TorchTrainer(Learner):
         specs = plan.trained.values()
         self._trained = {spec.name: tensors[spec.name] for spec in specs if spec.role == "weight"}
         self._optimizer, self._cancelled = self._new_optimizer(), False
+        self._guide(Guidance({}))
 
-    def load(self, weights: Weights, optimizer_state: Weights | None = None) -> None:
+    def load(
+        self,
+        weights: Weights,
+        optimizer_state: Weights | None = None,
+        guidance: Guidance | None = None,
+    ) -> None:
+        self._guide(guidance or Guidance(weights))
         arrays = checked_tensors(self._plan.tensors, weights)
         for tensor, array in zip(named_tensors(self._module).values(), arrays, strict=True):
             tensor.data.copy_(self._tensor(array))
@@ -69,6 +76,7 @@ class TorchTrainer(Learner):
                 with noise:
                     output = eager.run(self._module, self._tensor(x[part.rows]))
                 output = output.reshape(len(part.rows), *self._plan.output_shape)
+                output = output if self._offsets is None else output + self._offsets
                 losses = sample_losses(output, self._tensor(part.targets), recipe.task, self._loss)
                 loss = (losses * self._tensor(part.shares)).sum()
                 torch.autograd.backward(loss)
@@ -77,6 +85,9 @@ class TorchTrainer(Learner):
             weight.grad = None if weight.grad is None else weight.grad.to_dense()
         if recipe.clip_norm:
             nn.utils.clip_grad_norm_(self._trained.values(), recipe.clip_norm)
+        for name, centre in self._centres.items():
+            if (weight := self._trained[name]).grad is not None:
+                weight.grad += self._pull * (weight.detach() - centre)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -97,6 +108,12 @@ class TorchTrainer(Learner):
 
     def cancel(self) -> None:
         self._cancelled = True
+
+    def _guide(self, guidance: Guidance) -> None:
+        recipe, offsets = self._plan.recipe, guidance.offsets
+        self._pull, pulled = guidance.pull, self._trained if recipe.pulled and guidance.pull else ()
+        self._centres = {name: self._tensor(guidance.centre[name]) for name in pulled}
+        self._offsets = None if offsets is None or not recipe.label_aware else self._tensor(offsets)
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
         recipe, weights = self._plan.recipe, list(self._trained.values())

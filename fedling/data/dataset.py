@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedling.data.blocks import DataError
+from fedling.data.diffusion import noised
 from fedling.data.names import key_of
 from fedling.data.scaling import model_inputs, scaled
 from fedling.data.selection import Runs, Selection
@@ -14,6 +15,7 @@ from fedling.data.spec import MAX_TARGET, DataSpec, counted, listed
 from fedling.data.stock import Stock
 from fedling.plan.format import Array, Plan
 
+COUNTED_LABELS = 100_000
 USUAL_NORMAL = "0", "normal", "ok", "good", "healthy", "false", "no"
 UNLABELLED, UNKNOWN_CLASS = "samples without a label", "samples of a class that the model lacks"
 WILD_TARGET = f"samples with a target over {MAX_TARGET} standard deviations out"
@@ -56,11 +58,23 @@ class Dataset:
         )
         x = model_inputs(stock.x[rows], plan)
         if spec.task == "classification":
-            targets = self._outputs[_codes(y)] if stock.layout.named else y[:, 0].astype(np.int64)
+            targets = self.labels(y)
         else:
             targets = x if spec.task == "anomaly" else scaled(y, plan.schema.targets)
             targets = targets.reshape(len(ends), *plan.output_shape).astype(np.float32, copy=False)
+        if plan.recipe.task == "generation":
+            # Held-out batches keep their noise, and shuffled ones never repeat it.
+            rng, clean = np.random.default_rng(ends), x.reshape(len(x), *plan.output_shape)
+            x, targets = noised(x, targets, self.classes, rng), clean
         return Batch(x, targets, is_faulty(y, stock))
+
+    @property
+    def classes(self) -> int:
+        plan = self.plan
+        return len(plan.schema.classes) if plan.schema.generated else plan.output_shape[0]
+
+    def labels(self, y: Array) -> Array:
+        return self._outputs[_codes(y)] if self.stock.layout.named else y[:, 0].astype(np.int64)
 
     def _unusable(self, y: Array) -> dict[str, Array]:
         reasons = missing_labels(y, self.stock)
@@ -68,13 +82,13 @@ class Dataset:
             return reasons | {
                 WILD_TARGET: np.asarray((abs(scaled(y, targets)) > MAX_TARGET).any(1))
             }
-        if self.plan.recipe.task != "classification":
+        if self.stock.spec.task != "classification":
             return reasons
         if self.stock.layout.named:
             unknown = (self._outputs[_codes(y)] < 0) & ~np.isnan(y[:, 0])
             self._unknown.update(np.unique(_codes(y)[unknown]).tolist())
             return reasons | {UNKNOWN_CLASS: unknown}
-        if ((y < 0) | (y >= (count := self.plan.output_shape[0]))).any():
+        if ((y < 0) | (y >= (count := self.classes))).any():
             raise DataError(f"y has labels outside 0 to {count - 1}, the model's {count} outputs")
         return reasons
 
@@ -91,6 +105,11 @@ class Samples:
 
     def __getitem__(self, positions: Array) -> Batch:
         return self.data.batch(self.ends[positions])
+
+    def class_shares(self) -> Array:
+        count = min(len(self), COUNTED_LABELS)
+        y = self.data.stock.y[self.ends[np.arange(count) * len(self) // count]]
+        return np.bincount(self.data.labels(y), minlength=self.data.classes) / count
 
 
 def missing_labels(y: Array, stock: Stock) -> dict[str, Array]:
@@ -128,7 +147,7 @@ def _codes(y: Array) -> Array:
 
 
 def _check_shapes(stock: Stock, plan: Plan) -> None:
-    given, wanted, outputs = stock.sample, plan.recipe.sample, math.prod(plan.output_shape)
+    given, wanted, outputs = stock.sample, plan.data_sample, math.prod(plan.output_shape)
     if given.shape != wanted.shape:
         raise DataError(f"x has samples of shape {given.shape}, not {wanted.shape}")
     if wanted.dtype == "int64" and given.dtype != "int64":

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, overload
 from msgspec import Meta, Struct
 
 Format = Literal["arrays", "table", "images", "audio"]
-Task = Literal["classification", "regression", "anomaly"]
+Task = Literal["classification", "regression", "anomaly", "generation"]
 
 MAX_INPUT, MAX_TARGET = 30, 100
 """In standard deviations. A sensor's error code would otherwise wreck a round."""
@@ -86,7 +86,8 @@ class Scaling(Struct, frozen=True):
 
 class Schema(Struct, frozen=True, omit_defaults=True):
     """All that lies between a file and the model. Its spec leaves no column or size open, and
-    output i is class i. `outputs` is what the model's function was told that it needs."""
+    output i is class i. `outputs` is what the model's function was told that it needs, and
+    `generated` the shape of the samples that a generator makes."""
 
     spec: DataSpec = DataSpec()
     classes: tuple[str, ...] = ()
@@ -94,3 +95,4 @@ class Schema(Struct, frozen=True, omit_defaults=True):
     inputs: Scaling | None = None
     targets: Scaling | None = None
     classes_are_listed: bool = False
+    generated: tuple[int, ...] | None = None

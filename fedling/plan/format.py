@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedling.data.spec import Schema, Task
+from fedling.plan.remedies import Remedies
 
 PLAN_FORMAT = 1
 
@@ -63,7 +64,8 @@ class FineTuning(Struct, frozen=True):
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
-    """All that shapes a plan's graphs, besides the user's code."""
+    """All that shapes a plan's graphs, besides the user's code. A step that is `pulled` or
+    `label_aware` takes that part of a learner's guidance."""
 
     sample: Sample
     task: Task
@@ -74,6 +76,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     clip_norm: float | None = None
     class_weights: tuple[float, ...] = ()
     fine_tuning: FineTuning | None = None
+    pulled: bool = False
+    label_aware: bool = False
 
 
 class Economy(Struct, frozen=True, omit_defaults=True):
@@ -122,6 +126,13 @@ class Plan(Struct, frozen=True):
     """The most memory that the graphs take as they run, without their inputs."""
 
     schema: Schema = Schema()
+    remedies: Remedies = Remedies()
+
+    @property
+    def data_sample(self) -> Sample:
+        """A generator takes more than a sample of the data."""
+        shape = self.schema.generated
+        return self.recipe.sample if shape is None else Sample(shape, "float32")
 
     @property
     def uncached_step_flops(self) -> int:

@@ -27,6 +27,8 @@ READER_MIB = {"arrays": 1, "table": 72, "images": 32, "audio": 24}
 FETCHED_COPIES = 4
 """A whole model as it came, as a record, unpacked, and summed."""
 
+GENERATED_BYTES = 2**22
+
 POOL_FACTOR = 2
 """onnxruntime doubles its pool each time that it runs out."""
 
@@ -49,6 +51,10 @@ def need_mib(plan: Plan, precision: Precision | None = None, pooled: bool = Fals
         pool = POOL_FACTOR * (graph_bytes + state + trained * bool(plan.update))
         training, saving = training + pool - graph_bytes, saving + pool
     kept = model + trained  # The published model, and the residual.
+    remedies = plan.remedies
+    kept += trained * (remedies.personal_pull is not None) + 2 * remedies.shared_bytes
+    if remedies.generator:
+        kept += GENERATED_BYTES + 2 * len(remedies.generator.graph)
     return math.ceil(FRAGMENTATION * (kept + max(training, saving, fetching)) / MIB)
 
 

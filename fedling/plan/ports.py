@@ -9,6 +9,9 @@ TARGETS = "y"
 SHARES = "s"
 """Each sample's share of the loss. Shares sum to one, and a row of padding has none."""
 LEARNING_RATE = "r"
+PULL = "p"
+OFFSETS = "o"
+"""Added to each sample's logits before the loss."""
 LOSS = "loss"
 OUTPUT = "output"
 ADAM_STEPS = "t"
@@ -27,6 +30,11 @@ def moments(position: int) -> tuple[str, str]:
 
 def velocity(position: int) -> str:
     return f"b{position}"
+
+
+def centre(position: int) -> str:
+    """What a weight is pulled toward."""
+    return f"c{position}"
 
 
 def gradient(position: int) -> str:

@@ -70,10 +70,12 @@ def screen(plan: Plan) -> None:
     if not plan.steps:
         raise FormatError("the plan is refused: it has no step")
     for graph in (*plan.steps.values(), *plan.features.values(), plan.update, plan.evaluation):
-        _screen_graph(graph)
+        screen_graph(graph)
+    if generator := plan.remedies.generator:
+        screen_graph(generator.graph)
 
 
-def _screen_graph(data: bytes) -> None:
+def screen_graph(data: bytes) -> None:
     try:
         model = _model_class().FromString(data)
     except DecodeError:

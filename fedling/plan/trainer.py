@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -17,10 +18,25 @@ from fedling.plan.slots import Slots, optimizer_slots
 Draw = Callable[[Noise], Array]
 
 
+@dataclass(frozen=True)
+class Guidance:
+    """Each gradient gains `pull` times the weight's distance from the `centre` (FedProx; Li et al.,
+    2020), and the logits gain the `offsets`. The plan's recipe says which of them it takes."""
+
+    centre: Weights
+    pull: float = 0.0
+    offsets: Array | None = None
+
+
 class Learner(Protocol):
     """A model's weights and optimizer state, and the step that moves them."""
 
-    def load(self, weights: Weights, optimizer_state: Weights | None = None) -> None:
+    def load(
+        self,
+        weights: Weights,
+        optimizer_state: Weights | None = None,
+        guidance: Guidance | None = None,
+    ) -> None:
         """Starts over from these weights, with a fresh optimizer unless its state is given.
         The arrays are never written to."""
 
@@ -61,13 +77,26 @@ class Trainer(Learner):
         self._optimizer_slots = optimizer_slots(plan)
         self._state: dict[str, Array] = {}
 
-    def load(self, weights: Weights, optimizer_state: Weights | None = None) -> None:
+    def load(
+        self,
+        weights: Weights,
+        optimizer_state: Weights | None = None,
+        guidance: Guidance | None = None,
+    ) -> None:
         self._state = {}
         if optimizer_state is None:
             specs = self._optimizer_slots.values()
             optimizer_state = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
         tensors = {ports.tensor(i): spec for i, spec in enumerate(self._plan.tensors)}
         self._state = _filled(tensors, weights) | _filled(self._optimizer_slots, optimizer_state)
+        guidance = guidance or Guidance(weights)
+        if self._plan.recipe.pulled:
+            centres = {ports.centre(i): spec for i, spec in self._plan.trained.items()}
+            self._state |= _filled(centres, guidance.centre)
+            self._state[ports.PULL] = np.array(guidance.pull, np.float32)
+        if self._plan.recipe.label_aware:
+            even = np.zeros(self._plan.output_shape, np.float32)
+            self._state[ports.OFFSETS] = even if guidance.offsets is None else guidance.offsets
 
     def features(self, x: Array) -> list[Array]:
         if self._front is None:

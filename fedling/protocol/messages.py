@@ -150,6 +150,7 @@ class Profile(Record, frozen=True):
     threshold: float | None = None
     paused: Problem = ""
     slowed: Problem = ""
+    personal: Score | None = None
 
     def __post_init__(self) -> None:
         names = (*self.census.classes, *map(str, self.census.columns)) if self.census else ()
@@ -200,6 +201,8 @@ class Task(Record, frozen=True):
 
 
 class Update(Record, frozen=True):
+    """`personal` scores the device's own model, on the same samples as `score`."""
+
     round: Positive
     model: Digest
     steps: Positive
@@ -210,6 +213,7 @@ class Update(Record, frozen=True):
     delta: bytes
     score: Score | None = None
     temperature_c: Degrees | None = None
+    personal: Score | None = None
 
 
 class Status(Record, frozen=True, tag=0):

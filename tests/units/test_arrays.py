@@ -9,7 +9,7 @@ from support.data import dataset, everything
 from support.jobs import points
 
 from edge_agent import workshop
-from edge_agent.workshop import batches
+from edge_agent.training import batches
 from fedling.data.blocks import DataError
 from fedling.errors import FedlingError
 from fleet_lab.split import split_rows

@@ -13,8 +13,20 @@ function stateCell(view, d) {
   return [dotted(own ?? (unwell(d) ? "paused" : "idle"), doing(d))];
 }
 
+const firstOf = (metrics) => Object.entries(metrics)[0];
+
+function scoreCell(view, d) {
+  const [fleets, own] = [d.held_out, d.personal].map(firstOf).map((pair) => pair && score(view, ...pair));
+  const notes = [d.name === view.summary.worst_device && "worst", own && `personal ${own}`,
+    d.name === view.summary.worst_personal && "worst personal"];
+  return noted(fleets ?? "–", notes.filter(Boolean).join(", "));
+}
+
+const suspicion = (d) => d.suspect && `Suspect: ${d.suspect}`;
+
 const remarks = (d) => [
   d.state.split(": ").slice(1).join(": "),
+  d.counted_samples < d.samples / 2 && `its ${count(d.samples)} samples count as ${count(d.counted_samples)}`,
   d.slowed && `slowed, as ${d.slowed}`,
   counted(d.skipped) && `skipped ${counted(d.skipped)}`,
 ].filter(Boolean).join("; ");
@@ -25,15 +37,17 @@ const COLUMNS = [
   ["State", doing, (d, view) => stateCell(view, d)],
   ["Waited for", (d) => d.delay_s, (d) => [amount(d.delay_s, SECONDS)]],
   ["Steps/s", (d) => d.steps_per_s, (d) => noted(d.steps_per_s ? short(d.steps_per_s) : "–", d.precision)],
+  ["Held-out score", (d) => firstOf(d.held_out)?.[1], (d, view) => scoreCell(view, d)],
   ["Staleness", (d) => d.staleness],
   ["°C", (d) => d.temperature_c],
   ["Updates", (d) => d.updates_applied,
-    (d) => noted(count(d.updates_applied), d.updates_refused && `${count(d.updates_refused)} refused`)],
+    (d) => noted(count(d.updates_applied), [d.updates_refused && `${count(d.updates_refused)} refused`,
+      d.updates_left_out && `${count(d.updates_left_out)} left out`].filter(Boolean).join(", "))],
   ["Bytes", (d) => d.bytes_up + d.bytes_down,
     (d) => noted(amount(d.bytes_up + d.bytes_down, BYTES), `${amount(d.bytes_up, BYTES)} up`)],
   ["Energy", (d) => d.energy_j, (d) => noted(amount(d.energy_j, JOULES), d.energy_source)],
-  ["Last error and remarks", (d) => d.last_error + remarks(d),
-    (d) => [element("p", "error", d.last_error), remarks(d)]],
+  ["Last error and remarks", (d) => suspicion(d) + d.last_error + remarks(d),
+    (d) => [element("p", "error", suspicion(d)), element("p", "error", d.last_error), remarks(d)]],
 ];
 
 const collator = new Intl.Collator("en", { numeric: true });
@@ -42,11 +56,11 @@ const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : (a ?
 function listed(view) {
   const ranks = new Map(view.holders.map((name, index) => [name, view.holders.length - index]));
   const wanted = byId("filter").value.trim().toLowerCase();
-  const key = listing.column?.[1] ?? ((d) => 4 * d.rank + 2 * unwell(d) + Boolean(d.last_error));
+  const key = listing.column?.[1] ?? ((d) => 1e6 * Boolean(d.suspect) + 4 * d.rank + 2 * unwell(d) + Boolean(d.last_error));
   const sign = listing.descending ? -1 : 1;
   return Object.entries(view.summary.devices)
     .map(([name, device]) => ({ ...device, name, rank: ranks.get(name) ?? 0 }))
-    .filter((d) => [d.name, d.board, d.state, d.activity, d.last_error, remarks(d)].join("\n").toLowerCase().includes(wanted))
+    .filter((d) => [d.name, d.board, d.state, d.activity, d.last_error, suspicion(d), remarks(d)].join("\n").toLowerCase().includes(wanted))
     .sort((a, b) => sign * compare(key(a), key(b)) || b.delay_s - a.delay_s || compare(a.name, b.name));
 }
 

@@ -20,12 +20,20 @@ def optimize(gradients: Gradients, rate: Value, recipe: Recipe) -> dict[str, Val
     weights = {i: _like(gradient, ports.tensor(i)) for i, gradient in gradients.items()}
     if recipe.clip_norm:
         gradients = _clipped(gradients, recipe.clip_norm)
+    # Without momentum, moving the weights is the same step and keeps the fused product.
+    fused, before = recipe.optimizer == "sgd" and not recipe.momentum, weights
     if decay := recipe.weight_decay:
-        # Without momentum, shrinking the weights is the same step and keeps the fused product.
-        if recipe.optimizer == "adamw" or (recipe.optimizer == "sgd" and not recipe.momentum):
+        if fused or recipe.optimizer == "adamw":
             weights = {i: weight * (-rate * decay + 1) for i, weight in weights.items()}
         else:
             gradients = {i: _plain(g) + weights[i] * decay for i, g in gradients.items()}
+    if recipe.pulled:
+        pull = _like(rate, ports.PULL)
+        aways = {i: weight - _like(weight, ports.centre(i)) for i, weight in before.items()}
+        if fused:
+            weights = {i: weight - aways[i] * (rate * pull) for i, weight in weights.items()}
+        else:
+            gradients = {i: _plain(g) + aways[i] * pull for i, g in gradients.items()}
     if recipe.optimizer != "sgd":
         return _adam(weights, gradients, rate)
     return _sgd(weights, gradients, rate, recipe.momentum)

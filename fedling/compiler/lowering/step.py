@@ -38,5 +38,8 @@ def _ending_in_update(
     rate = value(graph, ports.LEARNING_RATE, ())
     updated = optimize(gradients, rate, recipe)
     slots = {port: Port(port, new.dtype, new.shape) for port, new in updated.items()}
+    if recipe.pulled:
+        shapes = {ports.centre(i): each.shape for i, each in gradients.items()} | {ports.PULL: ()}
+        slots |= {port: Port(port, "float32", shape) for port, shape in shapes.items()}
     results = {port + ports.NEXT: new.port() for port, new in updated.items()}
     return graph.serialize(inputs | {rate.name: rate.port()} | slots, outputs | results)

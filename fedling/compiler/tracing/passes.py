@@ -30,13 +30,16 @@ def trace_training(
     task: Task,
     own_loss: Loss | None,
     known: Container[str],
+    offsets: Tensor | None = None,
 ) -> Trace:
     """The loss, each weight's gradient, and the next value of each buffer that changes."""
     shares = torch.full((len(x),), 1 / len(x))
     weights = {i: t for i, t in enumerate(named_tensors(module).values()) if t.requires_grad}
-    with _recording(module.train(), x, known, y, shares) as recorder:
+    supervision = (y, shares) if offsets is None else (y, shares, offsets)
+    with _recording(module.train(), x, known, *supervision) as recorder:
         with Substitutes(shares, lambda tensor: _varies(recorder, tensor)):
             output = first_output(module(x))
+            output = output if offsets is None else output + offsets
             try:
                 losses = sample_losses(output, y, task, own_loss)
             except Unsupported as error:
@@ -84,7 +87,7 @@ def _recording(
     layers = Layers(module)
     recorder = Recorder(layers, known, training=bool(supervision))
     for port, tensor in zip(
-        (ports.SAMPLES, ports.TARGETS, ports.SHARES), (x, *supervision), strict=False
+        (ports.SAMPLES, ports.TARGETS, ports.SHARES, ports.OFFSETS), (x, *supervision), strict=False
     ):
         recorder.declare(port, tensor)
     for port, tensor in _ported(module).items():
