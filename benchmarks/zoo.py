@@ -18,6 +18,18 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
 
 
+def narrow_mlp() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def normed() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 24, 4, stride=4), nn.BatchNorm2d(24), nn.ReLU()),
+        *(nn.Conv2d(24, 32, 3, stride=2), nn.BatchNorm2d(32), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(288, 64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+
+
 def lenet() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),

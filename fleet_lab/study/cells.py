@@ -34,6 +34,7 @@ class Case(Struct, frozen=True):
 
     name: Annotated[str, Meta(min_length=1, max_length=100)]
     devices: Annotated[int, Meta(ge=1, le=MAX_DEVICES)] | None = None
+    data: str | None = None
     split: str = "iid"
     fleet: str | None = None
     mislabel: Annotated[int, Meta(ge=0)] | tuple[str, ...] = ()
@@ -56,7 +57,8 @@ class Study(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """Time is modelled and energy estimated. Bytes and energy are the whole fleet's."""
+    """Time is modelled and energy estimated. Bytes and energy are the whole fleet's. `metrics` are
+    on the test set, but for a federated run's means over the devices' held-out data."""
 
     metrics: dict[str, float]
     time_s: float
@@ -104,10 +106,10 @@ class Cell:
 def read_cells(path: Path, data: Path | None, settings: Sequence[str]) -> list[Cell]:
     """Paths in the file are relative to it."""
     study, folder, cells = read_config(path, Study), path.absolute().parent, []
-    if data is None and study.data is None:
-        raise ConfigError(f"{path} names no `data`; add that, or give --data")
-    data = data.absolute() if data else folder / str(study.data)
+    usual = data.absolute() if data else study.data and folder / study.data
     for case in study.cases:
+        if not (dealt := folder / case.data if case.data else usual):
+            raise ConfigError(f"{path} names no `data`; add that, or give --data")
         given = (*study.set, *case.set, *settings)
         job_file = JobFile.read(folder / study.job, settings=given)
         if not job_file.test:
@@ -123,7 +125,7 @@ def read_cells(path: Path, data: Path | None, settings: Sequence[str]) -> list[C
                 raise ConfigError("a study needs a number of `rounds`")
             for training in dict.fromkeys(TRAININGS[method] for method in methods):
                 own = tuple(method for method in methods if TRAININGS[method] == training)
-                cells.append(Cell(case, training, own, seed, seeded, data, fleet, mislabelled))
+                cells.append(Cell(case, training, own, seed, seeded, dealt, fleet, mislabelled))
     return cells
 
 

@@ -1,5 +1,6 @@
 """Runs the cells of a study that have no result yet, and keeps each result as it comes."""
 
+import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ import joblib
 import msgspec
 
 from coordinator.editions import Setup
+from coordinator.figures import Summary
 from coordinator.records import SETUP_KEY
 from coordinator.workshop import Workshop
 from fedling.data.sources import LAB_MARKER
@@ -81,10 +83,16 @@ def _result(cell: Cell, folder: Path) -> Result:
     summary = (fleet := SimulatedFleet(scenario)).finish()
     setup = unpack(fleet.nodes[fleet.coordinator].disk.rows[SETUP_KEY], Setup)
     outcome = Outcome(
-        summary.metrics,
+        summary.metrics | _means(summary, "held_out") | _means(summary, "personal"),
         summary.time_s,
         sum(device.bytes_up + device.bytes_down for device in summary.devices.values()),
         sum(device.energy_j for device in summary.devices.values()),
         tuple(name for name, device in summary.devices.items() if device.suspect),
     )
     return Result({"federated": outcome}, setup.files, setup.source)
+
+
+def _means(summary: Summary, kind: str) -> dict[str, float]:
+    scores = [score for device in summary.devices.values() if (score := getattr(device, kind))]
+    names = dict.fromkeys(name for score in scores for name in score)
+    return {f"{kind}_{n}": statistics.fmean(s[n] for s in scores if n in s) for n in names}
