@@ -22,8 +22,7 @@ MAX_STEP_GAIN = 8.0
 TAPERED_SHARE = 0.6
 
 
-@dataclass(frozen=True)
-class Voice:
+class Voice(Struct, frozen=True):
     """What an update counts for. `weights` and `buffers` are the shares of their length that the
     defences leave them."""
 

@@ -1,7 +1,7 @@
 """Bounds what each update counts for, and keeps the evidence against each device.
 
-No update is dropped for its length or its count of samples, since a device that holds rare classes
-stands out in just those ways. Only the gateway's trusted samples can shut one out.
+A device that holds rare classes stands out by its length and its loss, so neither shuts one out.
+Only the gateway's trusted samples can.
 """
 
 import math
@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from coordinator.aggregate import MAX_STEP_GAIN, Voice
@@ -17,7 +18,7 @@ from coordinator.editions import Editions
 from coordinator.evidence import Fit, contradiction, usual_recalls
 from coordinator.global_model import GlobalModel
 from coordinator.job import Job
-from coordinator.records import Conduct
+from coordinator.records import Conduct, Measure
 from fedling.machine import Effects, Event, Saved, Work
 from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
@@ -28,14 +29,15 @@ USUAL_KEY = "usual"
 TOLERANCE, BUFFER_TOLERANCE = 2.0, 4.0
 """In usual lengths. The further an update goes past that, the nearer to one it is cut."""
 
-USUAL_MEMORY = 0.97
-"""The usual length falls slowly, or devices that have nothing left to learn would hold back one
-that has."""
+HIGH_LOSS, LEARNERS_TOLERANCE, ABSURD = 3.0, 4.0, 8.0
+"""With so many times the usual loss, a device has more to learn than the others, and may go so many
+times as far as was ever usual. No training explains an absurd length, so there an update fades."""
+
+DOUBT_MEMORY = 0.7
 
 MAX_SHARES, MAX_SHARE = {1: 1.0, 2: 3 / 4, 3: 2 / 5, 4: 1 / 3}, 1 / 4
 """Of a round's samples, by the number of its updates."""
 
-DOUBT_MEMORY = 0.7
 DOUBTED_SHARE = 0.05
 """Of its samples, for a device that contradicts its peers. If it is right, it can still show it."""
 
@@ -54,6 +56,31 @@ class Vetted(Event):
     fits: dict[str, Fit]
 
 
+class _Usual(Struct, frozen=True):
+    """Medians over the fleet's latest updates, and the highest that the first has been."""
+
+    weights: float = 0.0
+    buffers: float = 0.0
+    loss: float = 0.0
+    longest: float = 0.0
+
+    def after(self, measures: list[Measure]) -> "_Usual":
+        weights, buffers, loss = (
+            statistics.median_low([each[i] for each in measures if each[i]] or [0.0])
+            for i in range(3)
+        )
+        return _Usual(weights, buffers, loss, max(weights, self.longest))
+
+    def kept(self, measure: Measure, reach: float) -> tuple[float, float]:
+        """The shares of an update's weights and buffers that count."""
+        learning = measure.loss > HIGH_LOSS * self.loss
+        most = LEARNERS_TOLERANCE * self.longest if learning else TOLERANCE * self.weights
+        return (
+            _kept(measure.weights, most, self.weights / reach, self.longest),
+            _kept(measure.buffers, BUFFER_TOLERANCE * self.buffers, self.buffers, self.buffers),
+        )
+
+
 class Defence:
     def __init__(
         self,
@@ -65,7 +92,7 @@ class Defence:
         effects: Effects,
     ) -> None:
         self._job, self._devices, self._model, self._effects = job, devices, model, effects
-        self._usual = unpack(saved.get(USUAL_KEY, pack((0.0, 0.0))), tuple[float, float])
+        self._usual = unpack(saved.get(USUAL_KEY, pack({})), _Usual)
         self._fits: dict[str, Fit] = {}
         self._editions, self._asked = editions, False
 
@@ -74,15 +101,15 @@ class Defence:
         updates = self._model.updates if self._job.data.trusted else {}
         untried = {name: update for name, update in updates.items() if name not in self._fits}
         if untried and not self._asked:
-            self._asked = True
-            self._effects.work.append(
-                Vet(self._editions.setup.plan, self._model.lineage.weights, untried)
-            )
+            self._asked, plan = True, self._editions.setup.plan
+            self._effects.work.append(Vet(plan, self._model.lineage.weights, untried))
         return not (untried or self._asked)
 
     def on_vetted(self, result: Vetted) -> None:
         self._asked = False
-        self._fits |= result.fits
+        self._fits |= {
+            name: fit for name, fit in result.fits.items() if name in self._model.updates
+        }
 
     def forget(self, name: str) -> None:
         self._fits.pop(name, None)
@@ -92,48 +119,48 @@ class Defence:
         steps, voices = self._job.training.local_steps, {}
         for name, update in self._model.updates.items():
             voices[name] = Voice(update.samples, min(update.steps, steps), number - update.round)
+        records = {name: self._devices[name].record for name in voices}
         if self._job.defences == "none":
-            for name in voices:
-                self._devices[name].record.conduct = Conduct()
+            for record in records.values():
+                record.conduct = Conduct()
             return voices
-        for name, voice in voices.items():
-            record, (weights, buffers) = self._devices[name].record, self._model.lengths[name]
-            # Fewer steps go less far, and are scaled up.
-            weights *= math.sqrt(min(steps / voice.steps, MAX_STEP_GAIN))
-            record.conduct = replace(record.conduct, lengths=(weights, buffers))
-        self._learn_usual_lengths()
-        self._weigh_evidence()
-        voices = {name: voice for name, voice in voices.items() if self._passes(name)}
-        self._fits = {}
-        most = most_samples({name: voice.samples for name, voice in voices.items()})
-        return {name: self._bounded(name, voice, most) for name, voice in voices.items()}
-
-    def _learn_usual_lengths(self) -> None:
+        # About how much further a full count of steps would have gone.
+        reaches = {n: math.sqrt(min(steps / v.steps, MAX_STEP_GAIN)) for n, v in voices.items()}
+        for name, record in records.items():
+            (weights, buffers), loss = self._model.lengths[name], self._model.updates[name].loss
+            measure = Measure(weights * reaches[name], buffers, loss)
+            record.conduct = replace(record.conduct, measure=measure)
         conducts = (device.record.conduct for device in self._devices.values())
-        known = [conduct.lengths for conduct in conducts if conduct.is_heeded]
-        weights, buffers = (
-            max(statistics.median_low([e[i] for e in known if e[i]] or [0.0]), USUAL_MEMORY * old)
-            for i, old in enumerate(self._usual)
-        )
-        self._usual = weights, buffers
+        self._usual = self._usual.after([each.measure for each in conducts if each.is_heeded])
         self._effects.save[USUAL_KEY] = pack(self._usual)
+        kept = {n: self._usual.kept(r.conduct.measure, reaches[n]) for n, r in records.items()}
+        self._weigh_evidence({name for name in kept if kept[name][0] < 1})
+        claims = {n: voices[n].samples for n, r in records.items() if not r.conduct.is_left_out}
+        most = most_samples(claims)
+        for name, claim in claims.items():
+            conduct = records[name].conduct
+            records[name].conduct = replace(conduct, counted_samples=round(min(claim, most)))
+            samples = min(claim, most) * (DOUBTED_SHARE if conduct.is_doubted else 1)
+            voices[name] = Voice(samples, voices[name].steps, voices[name].late, *kept[name])
+        return {name: voices[name] for name in claims}
 
-    def _weigh_evidence(self) -> None:
+    def _weigh_evidence(self, shortened: set[str]) -> None:
         """Trusted samples overrule the majority, so with them the peers have no say."""
         by_peers = self._job.task == "classification" and not self._job.data.trusted
         scores = [d.record.score for d in self._devices.values() if d.record.score and by_peers]
-        recalls = usual_recalls(scores)
-        best = max((fit.after for fit in self._fits.values()), default=0)
+        recalls, fits, self._fits = usual_recalls(scores), self._fits, {}
+        best = max((fit.after for fit in fits.values()), default=0)
         for name in self._model.updates:
-            record, fit = self._devices[name].record, self._fits.get(name)
-            old, stretch, score = record.conduct, self._stretches(name)[0], record.score
+            record, fit = self._devices[name].record, fits.get(name)
+            old, score = record.conduct, record.score
+            stretch = old.measure.weights / (self._usual.weights or math.inf)
             harmful = fit is not None and fit.is_harmful(best, stretch > TOLERANCE)
             accuracies = contradiction(score, recalls) if score else None
             first = (old.contradicted or (score.version,))[0] if score else 0
             record.conduct = new = Conduct(
-                lengths=old.lengths,
+                measure=old.measure,
                 stretch=stretch,
-                overlong=_blended(old.overlong, stretch > TOLERANCE),
+                overlong=_blended(old.overlong, name in shortened),
                 harmful=_blended(old.harmful, harmful) if fit else 0.0,
                 was_harmful=harmful,
                 fit=(fit.before, fit.after) if fit and harmful else old.fit,
@@ -142,22 +169,6 @@ class Defence:
             )
             if bool(new.evidence) != bool(old.evidence):
                 self._effects.notes.append(f"{name}: {new.evidence or 'no longer a suspect'}")
-
-    def _passes(self, name: str) -> bool:
-        conduct = self._devices[name].record.conduct
-        return not (conduct.was_harmful or conduct.is_shut_out)
-
-    def _stretches(self, name: str) -> list[float]:
-        pairs = zip(self._devices[name].record.conduct.lengths, self._usual, strict=True)
-        return [length / usual if usual else 1.0 for length, usual in pairs]
-
-    def _bounded(self, name: str, voice: Voice, most_samples: float) -> Voice:
-        record, (weights, buffers) = self._devices[name].record, self._stretches(name)
-        if voice.samples > most_samples:
-            record.conduct = replace(record.conduct, counted_samples=round(most_samples))
-        kept = _kept(weights, TOLERANCE), _kept(buffers, BUFFER_TOLERANCE)
-        share = DOUBTED_SHARE if record.conduct.is_doubted else 1
-        return Voice(share * min(voice.samples, most_samples), voice.steps, voice.late, *kept)
 
 
 def most_samples(claims: Mapping[str, float]) -> float:
@@ -170,8 +181,10 @@ def most_samples(claims: Mapping[str, float]) -> float:
     return math.inf
 
 
-def _kept(stretch: float, tolerance: float) -> float:
-    return max((tolerance / stretch) ** 2, 1 / stretch) if stretch > tolerance else 1.0
+def _kept(length: float, tolerated: float, least: float, longest: float) -> float:
+    if not 0 < tolerated < length:
+        return 1.0
+    return max((tolerated / length) ** 2, least / length) * min(ABSURD * longest / length, 1) ** 2
 
 
 def _blended(share: float, event: bool) -> float:

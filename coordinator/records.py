@@ -1,7 +1,7 @@
 """The rows that the coordinator saves and `fedling status` reads. Nothing heavy is imported."""
 
 import statistics
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -46,16 +46,24 @@ class Cost(Struct, frozen=True, array_like=True):
     bytes_resent: int = 0
 
 
+class Measure(NamedTuple):
+    """An update's lengths, and its training loss."""
+
+    weights: float = 0.0
+    buffers: float = 0.0
+    loss: float = 0.0
+
+
 class Conduct(Struct, frozen=True, omit_defaults=True):
     """How a device's updates compare with the others'.
 
-    Its last had these `lengths`, of weights and of buffers, and the first was `stretch` times the
-    usual. `overlong` and `harmful` are running shares of its recent updates, and `fit` is what the
-    last harmful one did on the trusted samples. Its scores of all versions in the span
-    `contradicted` were far below its peers', and the last gave these `accuracies`.
+    Its last had this `measure`, and `stretch` times the usual length. `overlong` and `harmful` are
+    running shares of its recent updates, and `fit` is what the last harmful one did on the trusted
+    samples. Its scores of all versions in the span `contradicted` were far below its peers', and
+    the last gave these `accuracies`.
     """
 
-    lengths: tuple[float, float] = (0.0, 0.0)
+    measure: Measure = Measure()
     stretch: float = 0.0
     overlong: float = 0.0
     harmful: float = 0.0
@@ -68,6 +76,10 @@ class Conduct(Struct, frozen=True, omit_defaults=True):
     @property
     def is_shut_out(self) -> bool:
         return self.harmful > 0.5
+
+    @property
+    def is_left_out(self) -> bool:
+        return self.was_harmful or self.is_shut_out
 
     @property
     def is_doubted(self) -> bool:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fedling.compiler.errors import CompileError
 from fedling.compiler.torch_trainer import TorchTrainer
+from fedling.plan.trainer import Guidance
 
 
 def small_net():
@@ -112,3 +113,34 @@ def masked_mean(output, y):
 def test_refusals(options, cause):
     with pytest.raises(CompileError, match=cause):
         compiled(small_net(), (2, 6), **options)
+
+
+@settings(max_examples=12)
+@given(optimizers, st.sampled_from([0, 0.1]))
+def test_guidance_is_a_proximal_term_and_a_shift_of_the_logits(optimizer, decay):
+    module, offsets = small_net(), np.float32([1, -2, 0])
+    options = optimizer | {"weight_decay": decay, "pulled": True, "label_aware": True}
+    plan, weights = compiled(module, (2, 6), **options)
+    centre, batches = (
+        {n: w + 0.3 for n, w in weights.items()},
+        [batch_for(plan, 4, s) for s in (0, 1)],
+    )
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    more = {"momentum": optimizer["momentum"]} if "momentum" in optimizer else {}
+    judge = kind[plan.recipe.optimizer](module.parameters(), 0.01, weight_decay=decay, **more)
+    for x, y in batches:
+        judge.zero_grad()
+        loss = functional.cross_entropy(
+            module(torch.tensor(x)) + torch.tensor(offsets), torch.tensor(y)
+        )
+        away = sum(
+            (w - torch.tensor(centre[n])).square().sum() for n, w in module.named_parameters()
+        )
+        (loss + 0.7 / 2 * away).backward()
+        judge.step()
+    for trainer in (started(plan, weights), TorchTrainer(plan, small_net(), None)):
+        trainer.load(weights, None, Guidance(centre, 0.7, offsets))
+        for batch in batches:
+            trainer.step(*batch, 0.01, np.random.default_rng(0))
+        for name, expected in module.named_parameters():
+            np.testing.assert_allclose(trainer.weights()[name], expected.detach(), atol=2e-5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.jobs import MLP, edit, write_model
 
-from coordinator.aggregate import combine, mix_of
+from coordinator.aggregate import Voice, combine, mix_of
 from coordinator.device import Device
 from coordinator.editions import Editions, Setup
 from coordinator.job import Job
@@ -22,7 +22,7 @@ from fedling.packing import unpack
 from fedling.plan.format import TensorSpec
 from fedling.plan.memory import need_mib
 from fedling.plan.runtime import PlanError
-from fedling.protocol.messages import Profile, Update, Usage
+from fedling.protocol.messages import Profile
 from fedling.protocol.signed_plan import open_plan, verifying_key
 
 HEAVY = "nn.Linear(24, 1500), nn.ReLU(), nn.Linear(1500, 1500), nn.ReLU(), nn.Linear(1500, 3)"
@@ -139,10 +139,10 @@ def test_a_tensors_step_is_the_mean_over_those_who_trained_it():
         "partial": {"still": 0, "late": 8},
     }
     samples = {"whole": 100, "partial": 300}
-    updates = {n: Update(1, b"", 5, count, 0.0, 1, Usage(), b"") for n, count in samples.items()}
+    updates = {n: Voice(count, 5, 0) for n, count in samples.items()}
     mix, deltas = mix_of(updates, 1, Job("m", 1, schedule="sync")), []
     for name, factor in mix.factors.items():
         delta = {key: np.full(2, value, np.float32) for key, value in changes[name].items()}
         deltas.append((decode(encode(delta, specs, 1000)[0], specs), factor))
-    step = {name: tensor[0] for name, tensor in combine(deltas, specs).items()}
+    step = {name: tensor[0] for name, tensor in combine(deltas, specs).weights.items()}
     assert step == pytest.approx({"early": 4, "still": 1, "late": 7})

@@ -6,9 +6,10 @@ from random import Random
 import numpy as np
 from msgspec.structs import replace
 
-from coordinator.aggregate import MAX_COASTING, mix_of
+from coordinator.aggregate import Voice, combine, mix_of
 from coordinator.job_file import JobFile
-from fedling.codec.decode import added, decode, model_digest, zeros
+from coordinator.optimizer import Optimizer
+from fedling.codec.decode import added, decode, model_digest
 from fedling.packing import unpack
 from fedling.protocol.messages import Update
 from fleet_lab.simulation.radio import Chaos
@@ -84,15 +85,13 @@ def flat(weights):
 
 def expected_change(history, sent, specs, job_in):
     """The sum of every round's step, worked out afresh from what the devices sent."""
-    total, velocity = 0, 0
+    total, optimizer = 0, Optimizer()
     for entry in history:
         updates = {n: sent[n, entry.round - d.staleness] for n, d in entry.devices.items()}
-        mix = mix_of(updates, entry.round, job_in(entry.round))
-        deltas = {n: flat(added(zeros(specs), decode(u.delta, specs))) for n, u in updates.items()}
-        step = sum(f.share * f.gain * np.float64(1) * deltas[n] for n, f in mix.factors.items())
-        coasting, most = mix.momentum * velocity, MAX_COASTING * np.linalg.norm(step) / mix.taper
-        step = step + coasting * min(most / (np.linalg.norm(coasting) or 1), 1)
-        total, velocity = total + step, step if mix.momentum else 0
+        voices = {n: Voice(u.samples, u.steps, entry.round - u.round) for n, u in updates.items()}
+        mix = mix_of(voices, entry.round, job_in(entry.round))
+        deltas = ((decode(updates[n].delta, specs), factor) for n, factor in mix.factors.items())
+        total = total + np.float64(1) * flat(optimizer.step(combine(deltas, specs), mix))
     return total
 
 
@@ -111,6 +110,7 @@ def test_nothing_is_lost_or_doubled_and_progress_resumes(simulate, seed):
         f"compression={compression}",
         "rounds=endless",
         "data.test=",
+        "defences=none",  # What they leave of an update hangs on the rounds before.
     ]
     fleet = simulate(devices, *settings, seed=seed)
     witness, gateway = Witness(fleet), fleet.nodes[fleet.coordinator]

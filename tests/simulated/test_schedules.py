@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 from support.jobs import edit, write_model
 
-from coordinator.aggregate import mix_of
+from coordinator.aggregate import Voice, mix_of
 from coordinator.device import Device
 from coordinator.job import Job
 from coordinator.records import DeviceRecord
 from coordinator.schedule import round_length_s, share_of
 from fedling.machine import Effects
-from fedling.protocol.messages import Update, Usage
 
 MIXED = "[{steps_per_s: 12}, {steps_per_s: 4}, {steps_per_s: 1}]"
 STEPS = "training.local_steps=60"
@@ -88,10 +87,7 @@ def test_a_device_joins_mid_job_and_another_leaves(simulate):
 
 
 def test_updates_are_weighed_by_samples_staleness_and_steps():
-    def update(round_number, steps, samples):
-        return Update(round_number, b"", steps, samples, 0.0, 0, Usage(), b"")
-
-    updates = {"fresh": update(5, 60, 300), "late": update(2, 20, 100)}
+    updates = {"fresh": Voice(300, 60, 0), "late": Voice(100, 20, 3)}
     sync, auto = (
         mix_of(updates, 5, Job("m.py", 40, schedule=schedule)) for schedule in ("sync", "auto")
     )
@@ -102,10 +98,9 @@ def test_updates_are_weighed_by_samples_staleness_and_steps():
 
 def test_only_auto_shrinks_its_last_steps():
     def gains(job):
-        updates = [{"a": Update(n, b"", 60, 100, 0.0, 0, Usage(), b"")} for n in range(1, 13)]
-        return [mix_of(each, each["a"].round, job).factors["a"].gain for each in updates]
+        return [mix_of({"a": Voice(100, 60, 0)}, n, job).factors["a"].gain for n in range(1, 13)]
 
-    assert gains(Job("m.py", 12)) == [1] * 9 + [0.75, 0.5, 0.25]
+    assert gains(Job("m.py", 12)) == [1] * 5 + [n / 8 for n in range(7, 0, -1)]
     assert gains(Job("m.py", "endless")) == gains(Job("m.py", 12, schedule="sync")) == [1] * 12
 
 

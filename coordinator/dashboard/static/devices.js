@@ -47,7 +47,7 @@ const COLUMNS = [
     (d) => noted(amount(d.bytes_up + d.bytes_down, BYTES), `${amount(d.bytes_up, BYTES)} up`)],
   ["Energy", (d) => d.energy_j, (d) => noted(amount(d.energy_j, JOULES), d.energy_source)],
   ["Last error and remarks", (d) => suspicion(d) + d.last_error + remarks(d),
-    (d) => [element("p", "error", suspicion(d)), element("p", "error", d.last_error), remarks(d)]],
+    (d) => [d.suspect && element("p", "error", suspicion(d)), element("p", "error", d.last_error), remarks(d)]],
 ];
 
 const collator = new Intl.Collator("en", { numeric: true });
