@@ -27,7 +27,7 @@ class Nnc:
         self._contexts: dict[int, dict] = {}
 
     def encode(
-        self, delta: Weights, specs: Sequence[TensorSpec], _limit_bytes: None
+        self, delta: Weights, specs: Sequence[TensorSpec], *_unused: object
     ) -> tuple[int, bytes, Weights]:
         """Each sender has its own `specs`, which tells their contexts apart."""
         fresh = {"parameters": {}, "put_node_depth": {}, "device_id": 0, "parameter_id": {}}

@@ -10,7 +10,7 @@ from edge_agent.meter import Meter
 from edge_agent.own_model import OWN_KEY, OwnModel
 from edge_agent.replica import Replica
 from edge_agent.work import Progress, Tally
-from fedling.codec.encode import encode, least_bytes
+from fedling.codec.encode import Hint, encode, least_bytes
 from fedling.codec.tensors import SavedTensors, freeze, thaw
 from fedling.machine import Effects, Saved
 from fedling.packing import digest, pack, unpack
@@ -54,7 +54,7 @@ class Assignment:
         self._set_outbox(saved.get(OUTBOX_KEY, b""))
         residual = unpack(saved.get(RESIDUAL_KEY, pack({})), _SavedResidual)
         self._residual, self._residual_round = thaw(residual.tensors), residual.round
-        self.own = OwnModel.saved_in(saved)
+        self.own, self._hint = OwnModel.saved_in(saved), Hint()
         self._allowance_bytes, self._allowed_at_s = float(BULK_BURST_BYTES), math.inf
 
     @property
@@ -92,7 +92,7 @@ class Assignment:
         if limit_bytes:
             scores = (each for each in (tally.score, tally.personal) if each and each.samples)
             limit_bytes = max(limit_bytes - sum(len(pack(s)) for s in scores), limit_bytes // 2)
-        delta, self._residual = encode(change, replica.specs, limit_bytes)
+        delta, self._residual = encode(change, replica.specs, limit_bytes, self._hint)
         del change
         self._residual_round = task.round
         # A residual that is not saved is erased: an older one would be sent twice.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import zstandard
@@ -35,6 +36,14 @@ _Attempt = tuple[bytes, dict[str, Numbers]]
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
+@dataclass
+class Hint:
+    """The coarseness that suited a sender's last delta, for a limit of one byte. The next search
+    starts there, and often ends there."""
+
+    coarseness: float = 0.4
+
+
 def usual_bytes(specs: Sequence[TensorSpec]) -> int:
     """The limit under `compression: auto`. A small model's is never reached."""
     weights = [spec for spec in specs if spec.role == "weight"]
@@ -54,7 +63,7 @@ def least_bytes(specs: Sequence[TensorSpec]) -> int:
 
 
 def encode(
-    delta: Weights, specs: Sequence[TensorSpec], limit_bytes: int | None
+    delta: Weights, specs: Sequence[TensorSpec], limit_bytes: int | None, hint: Hint | None = None
 ) -> tuple[bytes, Weights]:
     """Returns the payload, and each weight's residual. Without a limit, it is exact. Only buffers,
     which cannot wait, can take it past the limit."""
@@ -72,26 +81,29 @@ def encode(
         numbers = {name: tensor.at(steps[name], worth) for name, tensor in tensors.items()}
         return payload_of(numbers | buffers, specs), numbers
 
-    payload, numbers = _finest_within(limit_bytes, attempt)
+    payload, numbers = _finest_within(limit_bytes, attempt, hint or Hint())
     return payload, {
         s.name: np.asarray(delta[s.name] - from_numbers(numbers[s.name], s)) for s in weights
     }
 
 
-def _finest_within(limit_bytes: int, attempt: Callable[[float, float], _Attempt]) -> _Attempt:
+def _finest_within(
+    limit_bytes: int, attempt: Callable[[float, float], _Attempt], hint: Hint
+) -> _Attempt:
     """The size is close to a power of the coarseness, so a few guesses find it.
 
     At a `cliff`, a whole tensor stops being worth its bits at once, as noise does. Past it bits
     are made cheaper as the step grows, so that the limit is still used.
     """
-    best, coarseness = None, 0.4 / math.sqrt(limit_bytes)
+    best, coarseness = None, hint.coarseness / math.sqrt(limit_bytes)
     too_fine, fitting, cliff = 0.0, math.inf, math.inf
-    for _ in range(_TRIALS):
+    for trial in range(_TRIALS):
         tried = attempt(coarseness, BIT_WORTH * min(cliff / coarseness, 1) ** 6)
         share = len(tried[0]) / limit_bytes
         finest = best is not None and tried[0] == best[0] and not too_fine
         if _NEAR_ENOUGH <= share <= 1 or finest:
-            return tried
+            best, fitting = tried, fitting if finest else coarseness
+            break
         if share > 1:
             too_fine = coarseness
         else:
@@ -101,9 +113,14 @@ def _finest_within(limit_bytes: int, attempt: Callable[[float, float], _Attempt]
                 break
             cliff, fitting, coarseness = too_fine, math.inf, _NARROW * fitting
             continue
-        coarseness *= (2 * share / (1 + _NEAR_ENOUGH)) ** 0.7
+        # Where the size hardly answers, the guesses grow bolder.
+        boldness = 1 if cliff < math.inf or (too_fine and best) else 2**trial
+        factor = (2 * share / (1 + _NEAR_ENOUGH)) ** (0.7 * min(boldness, 16))
+        coarseness *= min(max(factor, 0.1), 10)
         if not too_fine < coarseness < fitting:
             coarseness = math.sqrt(too_fine * fitting)
+    if best:
+        hint.coarseness = min(fitting, cliff) * math.sqrt(limit_bytes)
     return best or attempt(1e9, BIT_WORTH)
 
 

@@ -55,11 +55,18 @@ def _answers(yes: Array) -> list[Array]:
     rare = np.flatnonzero(yes if 2 * count <= size else ~yes)
     if not len(rare):
         return [header]
-    gaps, width = np.diff(rare, prepend=-1) - 1, _rice_width(size, len(rare))
+    gaps, width = _steps(rare + 1) - 1, _rice_width(size, len(rare))
     ends = np.cumsum((gaps >> width) + 1)
     unary = np.zeros(ends[-1], bool)
     unary[ends - 1] = True
     return [header, unary, _fixed(gaps, width)]
+
+
+def _steps(rising: Array) -> Array:
+    """From zero. On short vectors `np.diff` takes longer to set up than to run."""
+    steps = rising.copy()
+    steps[1:] -= rising[:-1]
+    return steps
 
 
 def _fixed(values: Array, width: int) -> Array:
@@ -99,7 +106,7 @@ class _Reader:
             if len(ends) < rare:
                 raise FormatError("wrong shape: the numbers end too soon")
             self._take(int(ends[-1]))
-            gaps = (np.diff(ends, prepend=0) - 1 << width) + self._fixed(rare, width)
+            gaps = (_steps(ends) - 1 << width) + self._fixed(rare, width)
             places = np.cumsum(gaps + 1) - 1
             if places[-1] >= size:
                 raise FormatError("malformed: a gap leads past the end")
