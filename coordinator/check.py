@@ -10,12 +10,12 @@ import numpy as np
 from rich.filesize import decimal
 from rich.table import Table
 
-from coordinator.agreement import agreed
 from coordinator.budget import MESSAGE_BYTES, delta_limit_bytes
 from coordinator.editions import Economize, Economized, Setup
 from coordinator.job import Job
 from coordinator.job_file import JobFile
 from coordinator.lineage import Lineage
+from coordinator.preparation import Prepare
 from coordinator.records import SETUP_KEY
 from coordinator.workshop import Workshop
 from fedling.board_files import GENERIC, shipped_boards
@@ -55,9 +55,7 @@ def check_job(job_file: JobFile, path: Path | None) -> Iterator[str | Table]:
         raise FedlingError("the model is compiled for a sample's shape, so give --data PATH")
     stock = stock_of(Source(path), job.spec)
     census = take_census(stock, b"")
-    rows = workshop.prepare(
-        stock.sample, agreed(job, stock.sample, census.columns, [census]), [census]
-    )
+    rows = workshop.prepare_for(Prepare(stock.sample, census.columns, [census]))
     setup = unpack(rows[SETUP_KEY], Setup)
     plan, lineage = setup.plan, Lineage(setup.plan.tensors, rows, Effects())
     if plan.data_sample.shape != stock.sample.shape:

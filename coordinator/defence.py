@@ -33,7 +33,13 @@ HIGH_LOSS, LEARNERS_TOLERANCE, ABSURD = 3.0, 4.0, 8.0
 """With so many times the usual loss, a device has more to learn than the others, and may go so many
 times as far as was ever usual. No training explains an absurd length, so there an update fades."""
 
-DOUBT_MEMORY = 0.7
+PAIR_FLOOR = 0.05
+"""Of the model's length. Between two devices the shorter update is the usual one, down to this."""
+
+DOUBT_MEMORY, GRUDGE_MEMORY = 0.7, 0.95
+"""A good model hides the harm of one short update, so any fall of the fit keeps a doubt alive."""
+
+SHUT_OUT, LET_IN = 0.45, 0.2
 
 MAX_SHARES, MAX_SHARE = {1: 1.0, 2: 3 / 4, 3: 2 / 5, 4: 1 / 3}, 1 / 4
 """Of a round's samples, by the number of its updates."""
@@ -44,11 +50,11 @@ DOUBTED_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Vet(Work):
-    """Try each device's update by itself on the trusted samples."""
+    """Try each device's delta by itself on the trusted samples, with its weights scaled up."""
 
     plan: Plan
     weights: Weights
-    updates: dict[str, Update]
+    deltas: dict[str, tuple[bytes, float]]
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,15 @@ class _Usual(Struct, frozen=True):
     loss: float = 0.0
     longest: float = 0.0
 
-    def after(self, measures: list[Measure]) -> "_Usual":
+    def after(self, measures: list[Measure], model_length: float) -> "_Usual":
+        """No device sets the standard by itself."""
+        if len(measures := [each for each in measures if each.weights]) < 2:
+            return self
         weights, buffers, loss = (
             statistics.median_low([each[i] for each in measures if each[i]] or [0.0])
             for i in range(3)
         )
+        weights = max(weights, PAIR_FLOOR * model_length * (len(measures) == 2))
         return _Usual(weights, buffers, loss, max(weights, self.longest))
 
     def kept(self, measure: Measure, reach: float) -> tuple[float, float]:
@@ -99,7 +109,7 @@ class Defence:
     def is_ready(self) -> bool:
         """Starts on the updates that are yet to be tried."""
         updates = self._model.updates if self._job.data.trusted else {}
-        untried = {name: update for name, update in updates.items() if name not in self._fits}
+        untried = {n: (u.delta, self._reach(u)) for n, u in updates.items() if n not in self._fits}
         if untried and not self._asked:
             self._asked, plan = True, self._editions.setup.plan
             self._effects.work.append(Vet(plan, self._model.lineage.weights, untried))
@@ -124,14 +134,16 @@ class Defence:
             for record in records.values():
                 record.conduct = Conduct()
             return voices
-        # About how much further a full count of steps would have gone.
-        reaches = {n: math.sqrt(min(steps / v.steps, MAX_STEP_GAIN)) for n, v in voices.items()}
+        reaches = {name: self._reach(update) for name, update in self._model.updates.items()}
         for name, record in records.items():
             (weights, buffers), loss = self._model.lengths[name], self._model.updates[name].loss
             measure = Measure(weights * reaches[name], buffers, loss)
             record.conduct = replace(record.conduct, measure=measure)
         conducts = (device.record.conduct for device in self._devices.values())
-        self._usual = self._usual.after([each.measure for each in conducts if each.is_heeded])
+        heeded = [each.measure for each in conducts if each.is_heeded]
+        self._usual = (
+            self._usual.after(heeded, self._model.length) if len(self._devices) > 1 else _Usual()
+        )
         self._effects.save[USUAL_KEY] = pack(self._usual)
         kept = {n: self._usual.kept(r.conduct.measure, reaches[n]) for n, r in records.items()}
         self._weigh_evidence({name for name in kept if kept[name][0] < 1})
@@ -144,6 +156,10 @@ class Defence:
             voices[name] = Voice(samples, voices[name].steps, voices[name].late, *kept[name])
         return {name: voices[name] for name in claims}
 
+    def _reach(self, update: Update) -> float:
+        """About how much further a full count of steps would have gone."""
+        return math.sqrt(min(max(self._job.training.local_steps / update.steps, 1), MAX_STEP_GAIN))
+
     def _weigh_evidence(self, shortened: set[str]) -> None:
         """Trusted samples overrule the majority, so with them the peers have no say."""
         by_peers = self._job.task == "classification" and not self._job.data.trusted
@@ -155,13 +171,17 @@ class Defence:
             old, score = record.conduct, record.score
             stretch = old.measure.weights / (self._usual.weights or math.inf)
             harmful = fit is not None and fit.is_harmful(best, stretch > TOLERANCE)
+            harm = _blended(old.harmful, harmful) if fit else 0.0
+            if fit and fit.after < fit.before - 0.002:
+                harm = max(harm, GRUDGE_MEMORY * old.harmful)
             accuracies = contradiction(score, recalls) if score else None
             first = (old.contradicted or (score.version,))[0] if score else 0
             record.conduct = new = Conduct(
                 measure=old.measure,
                 stretch=stretch,
                 overlong=_blended(old.overlong, name in shortened),
-                harmful=_blended(old.harmful, harmful) if fit else 0.0,
+                harmful=harm,
+                is_shut_out=harm > (LET_IN if old.is_shut_out else SHUT_OUT),
                 was_harmful=harmful,
                 fit=(fit.before, fit.after) if fit and harmful else old.fit,
                 contradicted=(first, score.version) if score and accuracies else None,

@@ -49,7 +49,7 @@ def plan_and_model(rows: Saved, best: bool = False) -> tuple[Plan, bytes]:
     }
     described = {
         "classes": plan.schema.classes,
-        "preprocessing": _preprocessing(plan),
+        "preprocessing": preprocessing_of(plan),
         "threshold": threshold,
         "generated": plan.schema.generated,
     }
@@ -59,7 +59,7 @@ def plan_and_model(rows: Saved, best: bool = False) -> tuple[Plan, bytes]:
     return plan, export_model(plan, weights, metadata)
 
 
-def _preprocessing(plan: Plan) -> dict[str, object]:
+def preprocessing_of(plan: Plan) -> dict[str, object]:
     spec = replace(plan.schema.spec, label=listed(plan.schema.spec.label))
     steps = {name: getattr(spec, name) for name in ("format", *_PREPROCESSING[spec.format])}
     scalings = {"inputs": plan.schema.inputs, "targets": plan.schema.targets}

@@ -63,6 +63,10 @@ class GlobalModel:
             for name, update in self.updates.items()
         }
 
+    @property
+    def length(self) -> float:
+        return math.hypot(*(length_of(self.lineage.weights[name]) for name in self._weights))
+
     def accept(self, name: str, update: Update, delta: Weights) -> None:
         self.updates[name], self.lengths[name] = update, self._lengths_of(delta)
         self._journal(self._update_key(name), pack(update))

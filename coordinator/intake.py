@@ -67,5 +67,5 @@ class Intake:
         device.learn_pace(update, now_s)
         record.last_round, record.samples, record.last_error = update.round, update.samples, ""
         record.score, record.temperature_c = update.score or record.score, update.temperature_c
-        record.personal = update.personal or record.personal
+        record.personal = update.personal if update.score else record.personal
         self._model.accept(device.name, update, delta)

@@ -42,13 +42,13 @@ class Judge:
     def hear(self, device: Device, profile: Profile) -> None:
         """A device's scores of the job's last version, which no update will carry."""
         record, score = device.record, profile.score
-        if score and score.version == self._lineage.version and score != record.score:
+        if score and self._lineage.is_newest(score.version) and score != record.score:
             record.score, record.personal, self.has_news = score, profile.personal, True
             device.save()
 
     def has_scored(self, device: Device) -> bool:
         score = device.record.score
-        return score is not None and score.version == self._lineage.version
+        return score is not None and self._lineage.is_newest(score.version)
 
     def review_last_version(self, now_s: float) -> bool:
         """Returns whether it did."""

@@ -12,7 +12,7 @@ from fedling.packing import digest, pack, unpack
 from fedling.plan.format import TensorSpec, Weights
 from fedling.protocol.messages import ModelParcel, Parcel, ParcelKind
 
-VERSION_PREFIX, SNAPSHOT_KEY, KEPT_KEY = "version/", "snapshot", "kept"
+VERSION_PREFIX, SNAPSHOT_KEY, KEPT_KEY, ORIGIN_KEY = "version/", "snapshot", "kept", "origin"
 
 KEPT_VERSIONS = 1000
 """An update trained from an older version is refused as stale."""
@@ -24,7 +24,8 @@ MIN_CACHE_BYTES = 64 * 2**20
 
 
 class _Version(Struct, frozen=True, array_like=True):
-    """The delta leads here from the version before, or from zeros. Old ones are dropped."""
+    """The delta leads here from the version before, or for the first and a rollback from zeros.
+    Old ones are dropped."""
 
     digest: bytes
     delta: bytes
@@ -51,6 +52,8 @@ class Lineage:
         self._versions = {int(key): unpack(row, _Version) for key, row in rows.items()}
         self._numbers = {version.digest: number for number, version in self._versions.items()}
         self._snapshot = unpack(saved[SNAPSHOT_KEY], _Snapshot)
+        self._origin = unpack(saved[ORIGIN_KEY], _Snapshot) if ORIGIN_KEY in saved else None
+        """The last version whose delta was dropped, from which the later ones can be made."""
         self._parcels: dict[tuple[str, int, int], tuple[Parcel, bytes]] = {}
         self.version = max(self._versions)
         self.weights = self._weights_of(self.version)
@@ -70,32 +73,29 @@ class Lineage:
         known = number >= self.oldest_base and number in self._versions
         return known and self._versions[number].digest == model
 
+    def is_newest(self, number: int) -> bool:
+        """A round that changes nothing leaves an older version as good as the newest."""
+        return number in self._versions and self._versions[number].digest == self.digest
+
     def delta(self, number: int) -> Weights:
         """Empty once it has been dropped."""
         version = self._versions.get(number)
         return decode(version.delta, self.specs) if version and version.delta else {}
 
     def publish(self, delta: bytes, is_rollback: bool = False) -> None:
-        self.weights = added(self.weights, decode(delta, self.specs))
+        base = zeros(self.specs) if is_rollback else self.weights
+        self.weights = added(base, decode(delta, self.specs))
         self.version += 1
         self._put(self.version, _Version(model_digest(self.weights), delta, is_rollback))
         self._numbers[self.digest] = self.version
 
     def return_to(self, version: int) -> None:
-        """Publishes that version's weights again, to within rounding."""
-        oldest = self.version
-        while oldest and oldest in self._versions and self._versions[oldest].delta:
-            oldest -= 1
-        oldest = min(oldest, self._snapshot.version)
+        """Publishes that version's weights again. A snapshot must follow."""
+        oldest = min(self._starts(), default=self.version)
         if not oldest <= version < self.version:
             kept = f"{oldest} to {self.version - 1}" if oldest < self.version else "none"
             raise FedlingError(f"cannot go back to round {version}; the rounds kept are {kept}")
-        weights = self._weights_of(max(version, self._snapshot.version))
-        for number in range(self._snapshot.version, version, -1):
-            weights = added(weights, {name: -each for name, each in self.delta(number).items()})
-        moved = (spec.name for spec in self.specs if spec.role != "frozen")
-        change = {name: weights[name] - self.weights[name] for name in moved}
-        self.publish(encode_exactly(change, self.specs), is_rollback=True)
+        self.publish(encode_exactly(self._weights_of(version), self.specs), is_rollback=True)
         self.oldest_base = self.version
 
     def keep(self) -> None:
@@ -118,13 +118,20 @@ class Lineage:
             )
         self._snapshot = _Snapshot(self.version, encode_exactly(self.weights, self.specs))
         self._effects.save[SNAPSHOT_KEY] = pack(self._snapshot)
-        deltas_bytes = 0
+        room_bytes, last_dropped = max(len(self._snapshot.payload), KEPT_BYTES), -1
         for number, version in sorted(self._versions.items(), reverse=True):
-            deltas_bytes += len(version.delta)
+            room_bytes -= len(version.delta)
+            if version.delta and (room_bytes < 0 or number <= self.version - KEPT_VERSIONS):
+                last_dropped = max(last_dropped, number)
+        if last_dropped >= min(self._starts()):
+            payload = encode_exactly(self._weights_of(last_dropped), self.specs)
+            self._origin = _Snapshot(last_dropped, payload)
+            self._effects.save[ORIGIN_KEY] = pack(self._origin)
+        for number, version in list(self._versions.items()):
             if number <= self.version - KEPT_VERSIONS:
                 del self._versions[number]
                 self._effects.save[numbered(VERSION_PREFIX, number)] = None
-            elif version.delta and deltas_bytes > max(len(self._snapshot.payload), KEPT_BYTES):
+            elif version.delta and number <= last_dropped:
                 self._put(number, replace(version, delta=b""))
         self._numbers = {version.digest: number for number, version in self._versions.items()}
 
@@ -146,9 +153,19 @@ class Lineage:
         made = self._make(parcel.kind, parcel.first, parcel.last)
         return made[1] if made and made[0] == parcel else b""
 
+    def _starts(self) -> dict[int, bytes]:
+        """The versions that are held whole, and that every later delta follows."""
+        gap = max((number for number, each in self._versions.items() if not each.delta), default=0)
+        starts = {
+            n: v.delta for n, v in self._versions.items() if v.delta and (v.is_rollback or not n)
+        }
+        starts |= {each.version: each.payload for each in (self._origin, self._snapshot) if each}
+        return {number: payload for number, payload in starts.items() if number >= gap}
+
     def _weights_of(self, version: int) -> Weights:
-        weights = self._whole(self._snapshot)
-        for number in range(self._snapshot.version + 1, version + 1):
+        start, payload = max(each for each in self._starts().items() if each[0] <= version)
+        weights = self._whole(_Snapshot(start, payload))
+        for number in range(start + 1, version + 1):
             weights = added(weights, self.delta(number))
         return weights
 
@@ -177,6 +194,7 @@ class Lineage:
     def _deltas(self, kind: str, first: int, last: int) -> list[bytes] | None:
         if kind == "deltas":
             start, known = [], first == 0 or first - 1 in self._versions
+            known &= first > self.oldest_base or not self.oldest_base
         else:
             start, known = [self._snapshot.payload], first == self._snapshot.version
         if kind == "plan" or not (

@@ -68,14 +68,11 @@ class Conduct(Struct, frozen=True, omit_defaults=True):
     overlong: float = 0.0
     harmful: float = 0.0
     was_harmful: bool = False
+    is_shut_out: bool = False
     fit: tuple[float, float] = (0.0, 0.0)
     contradicted: tuple[int, int] | None = None
     accuracies: tuple[float, float] | None = None
     counted_samples: int | None = None
-
-    @property
-    def is_shut_out(self) -> bool:
-        return self.harmful > 0.5
 
     @property
     def is_left_out(self) -> bool:

@@ -4,18 +4,22 @@ import json
 import math
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from torch import nn
 
 from coordinator.evaluation import every_sample
+from coordinator.export import preprocessing_of
 from coordinator.job_file import JobFile
 from fedling.compiler.tracing.passes import named_tensors
 from fedling.data.augment import time_axis
+from fedling.data.lessons import outputs_of
 from fedling.data.names import key_of
 from fedling.data.shelf import stock_of
 from fedling.data.sources import Source
+from fedling.data.spec import Scaling
 from fedling.errors import FedlingError
 from fedling.plan import ports
 from fedling.plan.format import Plan
@@ -26,6 +30,7 @@ from fedling.plan.screening import screen_graph
 MAX_SHARED_BYTES = 7 * 2**20
 """For the anchor set, and for the generator. With both, a plan stays within its own limit."""
 
+_GENERATOR_KEYS = "classes", "generated", "preprocessing"
 _NORMS = nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
 
 
@@ -86,7 +91,8 @@ def _generator(path: Path, plan: Plan) -> Generator:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
         about = {entry.key: entry.value for entry in model.metadata_props}
-        classes, shape = (json.loads(about[key]) for key in ("classes", "generated"))
+        classes, shape, steps = (json.loads(about[key]) for key in _GENERATOR_KEYS)
+        inputs = msgspec.convert(steps.get("inputs"), Scaling | None)
     except (DecodeError, KeyError, ValueError):
         raise FedlingError(
             f"{path} is no generator: `fedling export` one from a job with task: generation"
@@ -95,13 +101,16 @@ def _generator(path: Path, plan: Plan) -> Generator:
     if (tuple(shape), "float32") != (sample.shape, sample.dtype):
         takes = f"this model takes {sample.dtype} of {sample.shape}"
         raise FedlingError(f"{path} makes float32 samples of shape {tuple(shape)}, and {takes}")
-    known = plan.schema.classes or map(str, range(plan.output_shape[0]))
-    places = {key_of(name): i for i, name in enumerate(known)}
-    outputs = tuple(places.get(key_of(name), -1) for name in classes)
-    if max(outputs) < 0:
-        raise FedlingError(f"{path} makes none of this job's classes, but {', '.join(classes)}")
+    for key, own in preprocessing_of(plan).items():
+        theirs, ours = (
+            key_of(json.dumps(msgspec.to_builtins(each))) for each in (steps.get(key), own)
+        )
+        if key not in ("label", "inputs") and theirs != ours:
+            raise FedlingError(f"{path} was trained with data.{key} {theirs}, and not {ours}")
     model.ClearField("metadata_props")
     graph, row = model.SerializeToString(), math.prod(shape) + 1 + len(classes)
+    if max(outputs_of(generator := Generator(graph, tuple(classes), inputs), plan)) < 0:
+        raise FedlingError(f"{path} makes none of this job's classes, but {', '.join(classes)}")
     screen_graph(graph)
     Session(graph).run({ports.SAMPLES: np.zeros((1, row), np.float32)})
-    return Generator(graph, outputs)
+    return generator

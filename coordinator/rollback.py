@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from coordinator.defence import USUAL_KEY
 from coordinator.editions import Setup
 from coordinator.global_model import GlobalModel
 from coordinator.history import History
@@ -33,4 +34,4 @@ def rolled_back(job_file: JobFile, saved: Saved, version: int) -> tuple[int, Cha
     model.roll_back(version)
     totals = [unpack(row, DeviceRecord).total for row in rows_under(saved, DEVICE_PREFIX).values()]
     History(job_file.job, saved, effects).log_rollback(model.lineage.version, totals)
-    return model.lineage.version, effects.save | {BEST_KEY: None}
+    return model.lineage.version, effects.save | {BEST_KEY: None, USUAL_KEY: None}

@@ -193,6 +193,7 @@ class Rounds:
             seed,
             upload_s,
             job.scores(self.number - 1, self._plan),
+            self._model.lineage.oldest_base,
         )
         device.offer = Offer(task, now_s, now_s + schedule.patience_s(job, share.expected_s))
         current.invited.add(device.name)

@@ -36,8 +36,16 @@ class Vetter:
         fit: Callable[[Array], Fit] = partial(
             _ranking if by_rank else _correlation, self._batch.y, self._outputs(work.weights)
         )
-        deltas = ((name, decode(u.delta, self.plan.tensors)) for name, u in work.updates.items())
-        return Vetted({name: fit(self._outputs(added(work.weights, d))) for name, d in deltas})
+        fits, specs = {}, self.plan.tensors
+        for name, (payload, reach) in work.deltas.items():
+            delta = decode(payload, specs)
+            delta |= {
+                s.name: delta[s.name] * reach
+                for s in specs
+                if s.role == "weight" and s.name in delta
+            }
+            fits[name] = fit(self._outputs(added(work.weights, delta)))
+        return Vetted(fits)
 
     def _outputs(self, weights: Weights) -> Array:
         outputs = Predictor(self.plan).outputs(weights, self._batch.x).astype(np.float64)

@@ -29,6 +29,7 @@ from fedling.codec.encode import encode_exactly
 from fedling.codec.first_model import encode_first_model
 from fedling.compiler.errors import CompileError, SampleError
 from fedling.data.blocks import DataError
+from fedling.data.census import take_census
 from fedling.data.shelf import stock_of
 from fedling.data.sources import Source
 from fedling.data.spec import DataSpec, Schema
@@ -100,8 +101,7 @@ class Workshop:
     def perform(self, work: Work) -> Event:
         if isinstance(work, Prepare):
             try:
-                schema = agreed(self._job, work.sample, work.columns, work.censuses)
-                return Prepared(self.prepare(work.sample, schema, work.censuses))
+                return Prepared(self.prepare_for(work))
             except SampleError as error:
                 return Rejected(work, str(error))
         if isinstance(work, Economize):
@@ -134,6 +134,15 @@ class Workshop:
         from fedling.compiler.loading import load_function
 
         load_function(*self._file.model)
+
+    def prepare_for(self, told: Prepare) -> dict[str, bytes]:
+        """The anchor set's classes count too, though no device has them yet."""
+        censuses = list(told.censuses)
+        if anchor := self._job.data.anchor:
+            stock = stock_of(Source(self._file.resolve(anchor)), self._job.spec)
+            censuses.append(Census(classes=take_census(stock, b"").classes))
+        schema = agreed(self._job, told.sample, told.columns, censuses)
+        return self.prepare(told.sample, schema, censuses)
 
     def prepare(
         self, sample: Sample, schema: Schema | None = None, censuses: Sequence[Census] = ()

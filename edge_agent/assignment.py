@@ -18,7 +18,7 @@ from fedling.plan.format import Weights
 from fedling.protocol.messages import Receipt, Task, Update, Upload
 from fedling.protocol.plausibility import check_plausible
 
-TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY = "task", "outbox", "residual"
+TASK_KEY, OUTBOX_KEY, RESIDUAL_KEY, ROLLBACK_KEY = "task", "outbox", "residual", "rollback"
 
 # Checkpoints, residuals and personal models are as large as the model, and are soon made again
 # after a crash. To spare an SD card they are written within an allowance.
@@ -54,6 +54,7 @@ class Assignment:
         self._set_outbox(saved.get(OUTBOX_KEY, b""))
         residual = unpack(saved.get(RESIDUAL_KEY, pack({})), _SavedResidual)
         self._residual, self._residual_round = thaw(residual.tensors), residual.round
+        self._rollback = unpack(saved.get(ROLLBACK_KEY, pack(0)), int)
         self.own, self._hint = OwnModel.saved_in(saved), Hint()
         self._allowance_bytes, self._allowed_at_s = float(BULK_BURST_BYTES), math.inf
 
@@ -63,6 +64,9 @@ class Assignment:
         return self.progress.task.round if self.progress else self._outbox_round
 
     def begin(self, task: Task) -> None:
+        if task.rollback != self._rollback:
+            self.clear()
+            self._rollback, self._effects.save[ROLLBACK_KEY] = task.rollback, pack(task.rollback)
         self.progress = Progress(task)
         self._effects.save[TASK_KEY] = pack(_SavedTask(task))
 

@@ -3,13 +3,19 @@
 import numpy as np
 
 from fedling.data.spec import DataSpec
-from fedling.plan.format import Array
+from fedling.plan.format import Array, Plan
 from fedling.plan.remedies import Augment
 
 
 def time_axis(spec: DataSpec) -> int:
     """Of a batch. A table's window comes first, and all else has time last, as torch's Conv1d."""
     return 1 if spec.window else -1
+
+
+def varied(x: Array, y: Array, plan: Plan, rng: np.random.Generator) -> tuple[Array, Array]:
+    """An autoencoder's targets are its inputs, and vary with them."""
+    x = augmented(x, plan.remedies.augment, plan.schema.spec, rng)
+    return x, x.reshape(y.shape) if plan.recipe.task == "anomaly" else y
 
 
 def augmented(x: Array, augment: Augment, spec: DataSpec, rng: np.random.Generator) -> Array:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedling.data.augment import augmented
+from fedling.data.augment import varied
 from fedling.data.dataset import Dataset
 from fedling.data.diffusion import generate
+from fedling.data.names import key_of
+from fedling.data.scaling import model_inputs, raw_inputs
 from fedling.errors import FedlingError
 from fedling.plan import ports
 from fedling.plan.format import Array, Plan
 from fedling.plan.memory import GENERATED_BYTES
-from fedling.plan.remedies import Anchor, Generator
+from fedling.plan.remedies import Anchor, Augment, Generator
 from fedling.plan.runtime import Resources, Session
 
 ANCHOR_SHARE, MAX_GENERATED_SHARE = 0.25, 0.25
@@ -51,8 +53,7 @@ class Lessons:
     def repeat(self) -> bool:
         """Whether a row always gives the same sample."""
         plan = self.data.plan
-        varied = any(getattr(plan.remedies.augment, f) for f in ("crop", "flip", "shift", "noise"))
-        return not (self._pools or varied or plan.schema.generated)
+        return plan.remedies.augment == Augment() and not (self._pools or plan.schema.generated)
 
     def batch(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         plan, batch = self.data.plan, self.data.train[rows]
@@ -65,8 +66,7 @@ class Lessons:
                 picks = rng.integers(len(pool.y), size=len(places))
                 x[places] = pool.x[picks] / (255 if pool.x.dtype == np.uint8 else 1)
                 y[places] = pool.y[picks]
-        x = augmented(x, plan.remedies.augment, plan.schema.spec, rng)
-        return x, x.reshape(y.shape) if plan.recipe.task == "anomaly" else y
+        return varied(x, y, plan, rng)
 
     def _offsets(self, own: Array) -> Array:
         shares = own * (1 - sum(pool.share for pool in self._pools))
@@ -84,8 +84,16 @@ def _anchors(anchor: Anchor, plan: Plan) -> _Pool:
     return _Pool(x, y if labelled else y.reshape(len(x), *plan.output_shape), ANCHOR_SHARE)
 
 
+def outputs_of(generator: Generator, plan: Plan) -> list[int]:
+    """The model's output for each of the generator's classes, or -1."""
+    known = plan.schema.classes or map(str, range(plan.output_shape[0]))
+    places = {key_of(name): output for output, name in enumerate(known)}
+    return [places.get(key_of(name), -1) for name in generator.classes]
+
+
 def _generated(generator: Generator, plan: Plan, lacking: Array) -> list[_Pool]:
-    wanted = [i for i, output in enumerate(generator.outputs) if output >= 0 and lacking[output]]
+    outputs = outputs_of(generator, plan)
+    wanted = [i for i, output in enumerate(outputs) if output >= 0 and lacking[output]]
     if not wanted:
         return []
     shape, session = plan.recipe.sample.shape, Session(generator.graph, Resources(frugal=True))
@@ -96,11 +104,12 @@ def _generated(generator: Generator, plan: Plan, lacking: Array) -> list[_Pool]:
         x[rows] = generate(
             lambda noisy: session.run({ports.SAMPLES: noisy})[ports.OUTPUT],
             labels[rows],
-            len(generator.outputs),
+            len(outputs),
             x.shape[1],
             rng,
         )
     if not np.isfinite(x).all():
         raise FedlingError("data.generator makes samples that are not finite")
     share = min(len(wanted) / len(lacking), MAX_GENERATED_SHARE)
-    return [_Pool(x.reshape(-1, *shape), np.array(generator.outputs)[labels], share)]
+    x = model_inputs(raw_inputs(x.reshape(-1, *shape), generator.inputs, plan), plan)
+    return [_Pool(x, np.array(outputs)[labels], share)]

@@ -12,9 +12,21 @@ def model_inputs(x: Array, plan: Plan) -> Array:
     x = x.astype(plan.recipe.sample.dtype, copy=False)
     if plan.schema.inputs is None:
         return x
-    # A recording's statistics are for each band, and a table's for each column.
-    shape = (-1, 1) if plan.schema.spec.format == "audio" else (-1,)
-    return scaled(x, plan.schema.inputs, shape).clip(-MAX_INPUT, MAX_INPUT)
+    return scaled(x, plan.schema.inputs, _shape_of(plan)).clip(-MAX_INPUT, MAX_INPUT)
+
+
+def raw_inputs(x: Array, scaling: Scaling | None, plan: Plan) -> Array:
+    """Undoes another job's scaling."""
+    if scaling is None:
+        return x
+    mean, std = np.array([scaling.mean, scaling.std], np.float32).reshape(2, *_shape_of(plan))
+    raw: Array = x * std + mean
+    return raw
+
+
+def _shape_of(plan: Plan) -> tuple[int, ...]:
+    """A recording's statistics are for each band, and a table's for each column."""
+    return (-1, 1) if plan.schema.spec.format == "audio" else (-1,)
 
 
 def scaled(values: Array, scaling: Scaling | None, shape: tuple[int, ...] = (-1,)) -> Array:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from fedling.data.spec import Scaling
+
 Reach = Annotated[int, Meta(ge=0, le=100_000)]
 
 
@@ -25,10 +27,11 @@ class Anchor(Struct, frozen=True):
 
 
 class Generator(Struct, frozen=True):
-    """A denoiser's graph. Its class i is the model's output `outputs[i]`, or none if that is -1."""
+    """A denoiser's graph, with the classes and the scaling of the job that trained it."""
 
     graph: bytes
-    outputs: tuple[int, ...]
+    classes: tuple[str, ...]
+    inputs: Scaling | None
 
 
 class Remedies(Struct, frozen=True, omit_defaults=True):

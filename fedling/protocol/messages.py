@@ -188,6 +188,7 @@ class Task(Record, frozen=True):
 
     Its delta is exact, or else within `limit_bytes`, and smaller still if the link would need
     more than `upload_s` for it. If it is `scored`, the update also scores that version.
+    `rollback` is the last version that came of one: what a device learned before it is disowned.
     """
 
     round: Positive
@@ -198,6 +199,7 @@ class Task(Record, frozen=True):
     seed: Count
     upload_s: Positive | None = None
     scored: bool = False
+    rollback: Count = 0
 
 
 class Update(Record, frozen=True):

@@ -7,14 +7,14 @@ from itertools import islice
 import numpy as np
 
 from coordinator.aggregate import taper_of
-from coordinator.agreement import agreed
 from coordinator.editions import Setup
 from coordinator.evaluation import every_sample
 from coordinator.lineage import Lineage
+from coordinator.preparation import Prepare
 from coordinator.records import SETUP_KEY
 from coordinator.workshop import Workshop
 from edge_agent.training import batches
-from fedling.data.augment import augmented
+from fedling.data.augment import varied
 from fedling.data.census import take_census
 from fedling.data.dataset import Dataset, Samples
 from fedling.data.shelf import stock_of
@@ -40,8 +40,8 @@ class Baselines:
         sources = [Source(path) for path in scenario.data.values()]
         stocks = [stock_of(source, job.spec) for source in sources]
         censuses, sample = [take_census(stock, b"") for stock in stocks], stocks[0].sample
-        schema = agreed(job, sample, censuses[0].columns, censuses)
-        rows = Workshop(self._file, bytes(32), bytes).prepare(sample, schema, censuses)
+        workshop = Workshop(self._file, bytes(32), bytes)
+        rows = workshop.prepare_for(Prepare(sample, censuses[0].columns, censuses))
         self.setup = unpack(rows[SETUP_KEY], Setup)
         plan = self._plan = self.setup.plan
         self._first = Lineage(plan.tensors, rows, Effects()).weights
@@ -58,6 +58,7 @@ class Baselines:
         metrics = self._metrics(self._outputs(self._train(self._shards, self._steps)))
         return {"pooled": Outcome(metrics, *self._costs.pooled(self._steps))}
 
+    @np.errstate(all="ignore")
     def alone(self) -> dict[Method, Outcome]:
         """Each model is folded in as it is trained, so memory does not grow with the fleet."""
         shards = [shard for shard in self._shards if shard]
@@ -88,9 +89,8 @@ class Baselines:
         self._trainer.load(self._first)
         for step, (x, y) in enumerate(islice(self._batches(shards, steps), steps)):
             number = 1 + step * self._rounds // steps
-            x = augmented(x, plan.remedies.augment, plan.schema.spec, rng)
-            y = x.reshape(y.shape) if job.task == "anomaly" else y
-            self._trainer.step(x, y, job.learning_rate(number) * taper_of(number, job), rng)
+            rate = job.learning_rate(number) * taper_of(number, job)
+            self._trainer.step(*varied(x, y, plan, rng), rate, rng)
         return self._trainer.weights()
 
     def _batches(self, shards: list[Samples], steps: int) -> Iterator[tuple[Array, Array]]:

@@ -117,6 +117,8 @@ def read_cells(path: Path, data: Path | None, settings: Sequence[str]) -> list[C
         fleet = (
             folder / case.fleet if case.fleet and (folder / case.fleet).is_file() else case.fleet
         )
+        if fleet and any(spec.real for spec in read_fleet(fleet)):
+            raise ConfigError(f"{case.name}: a study is simulated, so its fleet has no real device")
         mislabelled = _mislabelled(case, fleet)
         methods = tuple(dict.fromkeys(case.methods or study.methods))
         for seed in range(job_file.job.seed, job_file.job.seed + study.seeds):

@@ -118,7 +118,7 @@ def test_an_operator_rolls_back_what_wrong_labels_did(job, programs):
     assert "Round 41 now has" in programs.run("fedling", "rollback", job, 6)
     programs.run("fedling", "export", job, "--out", "back.onnx")
     back, good_model = (weights_of(programs.folder / f"{n}.onnx") for n in ("back", "good"))
-    np.testing.assert_allclose(back, good_model, atol=1e-5)
+    np.testing.assert_array_equal(back, good_model)
     np.savez(data, **good)
     programs.run("fedling", "serve", job, "--exit-when-done")
     lines = programs.run("fedling-agent", "predict", data, "--state", "a", "--json").splitlines()

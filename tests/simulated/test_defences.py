@@ -1,5 +1,7 @@
 """Devices with valid keys whose updates are sound in form, and wrong in substance."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +9,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from support.jobs import points, write_model
 
+from coordinator import lineage
 from coordinator.defence import MAX_SHARE, MAX_SHARES, most_samples
 from coordinator.evidence import contradiction, usual_recalls
 from coordinator.intake import Intake
+from coordinator.rollback import rolled_back
 from fedling.codec.decode import decode
 from fedling.codec.encode import encode_exactly
 from fedling.errors import FedlingError
@@ -34,7 +38,7 @@ def fleet_of(start_fleet, job):
 def tamper(monkeypatch):
     """Changes what d0 sends."""
 
-    def install(scale, **claims):
+    def install(scale, patcher=monkeypatch, **claims):
         def accept(self, device, update, now_s):
             if device.name == "d0":
                 specs = self._model.lineage.specs
@@ -45,7 +49,7 @@ def tamper(monkeypatch):
             honestly(self, device, update, now_s)
 
         honestly = Intake._accept
-        monkeypatch.setattr(Intake, "_accept", accept)
+        patcher.setattr(Intake, "_accept", accept)
 
     return install
 
@@ -174,3 +178,60 @@ def test_too_few_trusted_samples_are_refused(fleet_of, job):
     np.savez(job.with_name("trusted.npz"), **points(5, seed=3))
     with pytest.raises(FedlingError, match="has 5 usable samples"):
         fleet_of(2, TRUSTED)
+
+
+def test_slow_wrong_devices_are_judged_as_if_they_had_gone_on(fleet_of, tmp_path):
+    (file := tmp_path / "fleet.yaml").write_text(
+        "devices: [{count: 4, steps_per_s: 5}, {count: 2, steps_per_s: 40}]"
+    )
+    wrong, settings = (
+        ["d0", "d1", "d2", "d3"],
+        ("training.learning_rate=0.01", "training.local_steps=16"),
+    )
+    summary = fleet_of(None, TRUSTED, "rounds=24", *settings, fleet=file, mislabel=wrong).finish()
+    assert min(entry.metrics["accuracy"] for entry in summary.history[5:]) > 0.9
+    assert suspects(summary) == set(wrong)
+
+
+@pytest.mark.parametrize("factor", [1e-3, -300])
+def test_one_of_two_devices_neither_freezes_nor_swamps_the_other(fleet_of, tamper, factor):
+    tamper(lambda _, change: (factor * change).clip(-100, 100))
+    summary = fleet_of(2).finish()
+    assert summary.metrics["accuracy"] > 0.95
+    assert "d1" not in suspects(summary)
+
+
+def test_rounds_that_change_nothing_are_still_scored(fleet_of):
+    summary = fleet_of(1, "compression=none", "training.learning_rate=1e-30").finish()
+    assert summary.history[-1].held_out
+
+
+@pytest.mark.parametrize("kept_bytes", [10**9, 60_000])
+def test_a_rollback_is_exact_and_reaches_the_devices(fleet_of, tamper, monkeypatch, kept_bytes):
+    monkeypatch.setattr(lineage, "KEPT_BYTES", kept_bytes)
+    fleet = fleet_of(3, "rounds=endless", "defences=none", "training.personal_pull=1")
+    gateway = fleet.nodes[fleet.coordinator]
+
+    def published():
+        return gateway.driver.machine.campaign.model.lineage
+
+    def roll_back(version):
+        fleet.kill(fleet.coordinator)
+        try:
+            gateway.disk.commit(rolled_back(fleet.job_file, gateway.disk.load(), version)[1])
+        finally:
+            fleet.start(fleet.coordinator)
+
+    fleet.wait_for_round(20)
+    good, digest = published().version, published().digest
+    with monkeypatch.context() as spoiled:
+        tamper(lambda _, change: change + 30, patcher=spoiled)
+        assert fleet.wait_for_round(good + 2).metrics["accuracy"] < 0.9
+    for _ in range(1 + (kept_bytes > 10**6)):
+        roll_back(good)
+        assert published().digest == digest
+        summary = fleet.wait_for_round(published().version + 4)
+        assert min(entry.metrics["accuracy"] for entry in summary.history[-4:-1]) > 0.95
+        assert all(device.personal["accuracy"] > 0.9 for device in summary.devices.values())
+    with pytest.raises(FedlingError, match="kept are") if kept_bytes < 10**6 else nullcontext():
+        roll_back(0)

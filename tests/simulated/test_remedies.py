@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from support.data import write_log
 from support.jobs import CLASSES, FEATURES, points, write_model
 
 from coordinator.templates import copy_template
@@ -189,3 +190,24 @@ def test_a_label_aware_loss_takes_the_devices_own_shares(run, one_class, monkeyp
 def test_a_remedy_that_does_not_suit_is_refused(run, setting, reason):
     with pytest.raises(FedlingError, match=reason):
         run(setting)
+
+
+def test_a_generator_of_table_rows_must_have_the_jobs_columns(start_fleet, job, tmp_path):
+    def log(name, classes):
+        rng, y = np.random.default_rng(0), np.resize(classes, 400)
+        columns = {"a": 100 + 10 * y + rng.normal(size=400), "b": rng.normal(size=400)}
+        return write_log(tmp_path / name, columns | {"kind": np.array(["on", "off"])[y]})
+
+    copy_template("generator", tmp_path / "g")
+    table = "data={format: table, label: kind, classes: [on, off]}", "rounds=15"
+    teachers = start_fleet(tmp_path / "g/job.yaml", log("all.csv", [0, 1]), True, settings=table)
+    teachers.finish()
+    job.with_name("g.onnx").write_bytes(teachers.model())
+    write_model(job.parent, "nn.Linear(2, 2)")
+    settings = *table, "data.generator=g.onnx", f"data.test={tmp_path}/all.csv"
+    fleet = start_fleet(job, log("on.csv", [0]), True, settings=settings)
+    assert fleet.finish().metrics["accuracy"] > 0.95
+    with pytest.raises(FedlingError, match=r"trained with data\.features"):
+        start_fleet(
+            job, log("on.csv", [0]), True, settings=(*settings, "data.features=[b, a]")
+        ).finish()
