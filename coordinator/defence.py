@@ -37,7 +37,7 @@ PAIR_FLOOR = 0.05
 """Of the model's length. Between two devices the shorter update is the usual one, down to this."""
 
 DOUBT_MEMORY, GRUDGE_MEMORY = 0.7, 0.95
-"""A good model hides the harm of one short update, so any fall of the fit keeps a doubt alive."""
+"""A good model hides the harm of one short update, so one that weakens it keeps a doubt alive."""
 
 SHUT_OUT, LET_IN = 0.45, 0.2
 
@@ -172,7 +172,7 @@ class Defence:
             stretch = old.measure.weights / (self._usual.weights or math.inf)
             harmful = fit is not None and fit.is_harmful(best, stretch > TOLERANCE)
             harm = _blended(old.harmful, harmful) if fit else 0.0
-            if fit and fit.after < fit.before - 0.002:
+            if fit and fit.weakens:
                 harm = max(harm, GRUDGE_MEMORY * old.harmful)
             accuracies = contradiction(score, recalls) if score else None
             first = (old.contradicted or (score.version,))[0] if score else 0

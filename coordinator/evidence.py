@@ -16,10 +16,11 @@ MIN_PEERS, MIN_CLASS_SAMPLES, MIN_EXPECTED = 3, 3, 5
 @dataclass(frozen=True)
 class Fit:
     """How well the model tells a device's classes apart on the trusted samples, without its update
-    and with it."""
+    and with it. An update that `weakens` the model narrows its margins, which shows sooner."""
 
     before: float
     after: float
+    weakens: bool
 
     def is_harmful(self, best: float, overlong: bool) -> bool:
         """Skew blurs a little of what the model knows. Wrong labels undo much of it, or teach a

@@ -4,7 +4,7 @@ A loss there would condemn any skewed device, whose update favours its own class
 judged by how the model then ranks the samples, in the classes that it favours.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -58,12 +58,14 @@ def _ranking(y: Array, *logits: Array) -> Fit:
     before, after = (each - np.logaddexp.reduce(each, 1, keepdims=True) for each in logits)
     classes = np.unique(y)
     shares = np.exp(after).mean(0)[classes]
-    old, new = (
-        float(shares @ [_area(each[y == k, k], each[y != k, k]) for k in classes])
-        for each in (before, after)
-    )
-    unknown = 1 - float(shares.sum())
-    return Fit(old + unknown, new + unknown)
+
+    def weighed(measure: Callable[[Array, Array], float]) -> Iterator[float]:
+        for each in (before, after):
+            yield float(shares @ [measure(each[y == k, k], each[y != k, k]) for k in classes])
+
+    (old, new), unknown = weighed(_area), 1 - float(shares.sum())
+    old_margin, new_margin = weighed(lambda own, others: own.mean() - others.mean())
+    return Fit(old + unknown, new + unknown, new <= old and new_margin < 0.9 * old_margin)
 
 
 def _area(own: Array, others: Array) -> float:
@@ -74,4 +76,5 @@ def _correlation(y: Array, *outputs: Array) -> Fit:
     """From 0 to 1, like an area. It ignores a shift, which skewed targets cause."""
     true, *said = ((each - each.mean(0)).ravel() for each in (y, *outputs))
     scales = (float(np.linalg.norm(true) * np.linalg.norm(each)) or 1 for each in said)
-    return Fit(*(CHANCE + float(true @ e) / s / 2 for e, s in zip(said, scales, strict=True)))
+    old, new = (CHANCE + float(true @ e) / s / 2 for e, s in zip(said, scales, strict=True))
+    return Fit(old, new, new < old - 0.002)
