@@ -36,10 +36,7 @@ times as far as was ever usual. No training explains an absurd length, so there 
 PAIR_FLOOR = 0.05
 """Of the model's length. Between two devices the shorter update is the usual one, down to this."""
 
-DOUBT_MEMORY, GRUDGE_MEMORY = 0.7, 0.95
-"""A good model hides the harm of one short update, so one that weakens it keeps a doubt alive."""
-
-SHUT_OUT, LET_IN = 0.45, 0.2
+DOUBT_MEMORY, SHUT_OUT, LET_IN = 0.7, 0.45, 0.2
 
 MAX_SHARES, MAX_SHARE = {1: 1.0, 2: 3 / 4, 3: 2 / 5, 4: 1 / 3}, 1 / 4
 """Of a round's samples, by the number of its updates."""
@@ -172,8 +169,8 @@ class Defence:
             stretch = old.measure.weights / (self._usual.weights or math.inf)
             harmful = fit is not None and fit.is_harmful(best, stretch > TOLERANCE)
             harm = _blended(old.harmful, harmful) if fit else 0.0
-            if fit and fit.weakens:
-                harm = max(harm, GRUDGE_MEMORY * old.harmful)
+            # A good model hides the harm of one short update, so that clears no doubt.
+            harm = max(harm, old.harmful) if fit and fit.weakens else harm
             accuracies = contradiction(score, recalls) if score else None
             first = (old.contradicted or (score.version,))[0] if score else 0
             record.conduct = new = Conduct(
