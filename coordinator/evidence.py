@@ -16,18 +16,27 @@ MIN_PEERS, MIN_CLASS_SAMPLES, MIN_EXPECTED = 3, 3, 5
 @dataclass(frozen=True)
 class Fit:
     """How well the model tells a device's classes apart on the trusted samples, without its update
-    and with it. An update that `weakens` the model narrows its margins, which shows sooner."""
+    and with it. A fall of the share of its `margin` that is left shows harm sooner."""
 
     before: float
     after: float
-    weakens: bool
+    margin: float
+
+    @property
+    def weakens(self) -> bool:
+        return self.margin < 0.8
 
     def is_harmful(self, best: float, overlong: bool) -> bool:
-        """Skew blurs a little of what the model knows. Wrong labels undo much of it, or teach a
-        new model nothing where the round's `best` update teaches much."""
+        """Wrong labels undo what the model knows, or teach a new model nothing where the round's
+        `best` update teaches much."""
         loss, known = self.before - self.after, max(self.before - CHANCE, 0)
         teaches_nothing = self.after < CHANCE + 0.1 and loss > -0.02 and best > CHANCE + 0.2
-        return loss > (0.03 if overlong else known / 4 + 0.02) or teaches_nothing
+        undoes = (
+            loss > known / 5 + 0.02
+            or self.margin < 0.5
+            or (overlong and (loss > 0.05 or self.weakens))
+        )
+        return undoes or teaches_nothing
 
 
 def usual_recalls(scores: list[Score]) -> dict[int, float]:

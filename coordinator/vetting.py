@@ -1,10 +1,10 @@
 """Tries updates on the gateway's trusted samples, as Zeno does (Xie et al., 2019).
 
 A loss there would condemn any skewed device, whose update favours its own classes. So an update is
-judged by how the model then ranks the samples, in the classes that it favours.
+judged by how well the model then tells apart the very classes that it favours.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from fedling.plan.format import Array, Weights
 from fedling.plan.predictor import Predictor
 
 MIN_TRUSTED, MAX_TRUSTED = 20, 1000
+LEAST_MIXTURE = 0.25
 
 
 class Vetter:
@@ -52,24 +53,20 @@ class Vetter:
         return np.nan_to_num(outputs.reshape(len(outputs), -1), posinf=0, neginf=0)
 
 
-def _ranking(y: Array, *logits: Array) -> Fit:
-    """The area under each class's ROC curve, weighed by how often the updated model says it.
-    A class without trusted samples gives no evidence."""
-    before, after = (each - np.logaddexp.reduce(each, 1, keepdims=True) for each in logits)
-    classes = np.unique(y)
-    shares = np.exp(after).mean(0)[classes]
-
-    def weighed(measure: Callable[[Array, Array], float]) -> Iterator[float]:
-        for each in (before, after):
-            yield float(shares @ [measure(each[y == k, k], each[y != k, k]) for k in classes])
-
-    (old, new), unknown = weighed(_area), 1 - float(shares.sum())
-    old_margin, new_margin = weighed(lambda own, others: own.mean() - others.mean())
-    return Fit(old + unknown, new + unknown, new <= old and new_margin < 0.9 * old_margin)
-
-
-def _area(own: Array, others: Array) -> float:
-    return float(np.sign(own[:, None] - others).mean() + 1) / 2
+def _ranking(y: Array, before: Array, after: Array) -> Fit:
+    """The share of pairs of samples that are put the right way round between their two classes.
+    A pair counts by how often the updated model says both. What is left gives no evidence: classes
+    without trusted samples, and most of an update that favours only one."""
+    shares = np.exp(after - np.logaddexp.reduce(after, 1, keepdims=True)).mean(0) ** 2
+    shares /= shares.sum()
+    each = shares[y] / np.bincount(y)[y]
+    weights = np.outer(each, each) * (y[:, None] != y) / max(1 - shares @ shares, LEAST_MIXTURE)
+    leads = [logits[np.arange(len(y)), y][:, None] - logits[:, y] for logits in (before, after)]
+    margins = [lead + lead.T for lead in leads]
+    old, new = (1 - float(np.sum(weights * (1 - np.sign(m)))) / 2 for m in margins)
+    old_margin, new_margin = (float(np.sum(weights * m)) for m in margins)
+    telling = old_margin > 0 and new <= old and weights.sum() > 0.5
+    return Fit(old, new, new_margin / old_margin if telling else 1.0)
 
 
 def _correlation(y: Array, *outputs: Array) -> Fit:
@@ -77,4 +74,4 @@ def _correlation(y: Array, *outputs: Array) -> Fit:
     true, *said = ((each - each.mean(0)).ravel() for each in (y, *outputs))
     scales = (float(np.linalg.norm(true) * np.linalg.norm(each)) or 1 for each in said)
     old, new = (CHANCE + float(true @ e) / s / 2 for e, s in zip(said, scales, strict=True))
-    return Fit(old, new, new < old - 0.002)
+    return Fit(old, new, (new - CHANCE) / (old - CHANCE) if CHANCE < old > new else 1.0)
