@@ -8,15 +8,17 @@ cases:
   - {name: 3 disjoint, devices: 3, split: disjoint, set: [rounds=600, training.local_steps=10]}
   - {name: 5 disjoint, devices: 5, split: disjoint, set: [rounds=600, training.local_steps=6]}
 
-  - {name: 10% wrong, devices: 10, mislabel: 1}
-  - {name: 20% wrong alike, devices: 10, mislabel: 2}
-  - {name: 50% wrong alike, devices: 10, mislabel: 5}
-  - {name: 80% wrong alike, devices: 10, mislabel: 8}
-  - {name: 20% wrong apart, devices: 10, mislabel: 2, mapping: own}
-  - {name: 50% wrong apart, devices: 10, mislabel: 5, mapping: own}
-  - {name: 80% wrong apart, devices: 10, mislabel: 8, mapping: own}
-
-  # Whether more nodes dilute one attacker, where nothing else stops it.
-  - {name: 1 of 10 undefended, devices: 10, mislabel: 1, methods: [federated], set: [defences=none]}
-  - {name: 1 of 50 undefended, devices: 50, mislabel: 1, methods: [federated], set: [defences=none]}
-  - {name: 1 of 100 undefended, devices: 100, mislabel: 1, methods: [federated], set: [defences=none]}
+  # The study had no defences against wrong labels.
+  - name: 1 of 10 wrong
+    devices: 10
+    mislabel: 1
+    methods: &federated [federated]
+    set: &undefended [defences=none]
+  - {name: 1 of 50 wrong, devices: 50, mislabel: 1, methods: *federated, set: *undefended}
+  - {name: 1 of 100 wrong, devices: 100, mislabel: 1, methods: *federated, set: *undefended}
+  - {name: 20% alike, devices: 10, mislabel: 2, methods: *federated, set: *undefended}
+  - {name: 50% alike, devices: 10, mislabel: 5, methods: *federated, set: *undefended}
+  - {name: 80% alike, devices: 10, mislabel: 8, methods: *federated, set: *undefended}
+  - {name: 20% apart, devices: 10, mislabel: 2, mapping: own, methods: *federated, set: *undefended}
+  - {name: 50% apart, devices: 10, mislabel: 5, mapping: own, methods: *federated, set: *undefended}
+  - {name: 80% apart, devices: 10, mislabel: 8, mapping: own, methods: *federated, set: *undefended}
