@@ -15,7 +15,7 @@ from coordinator.lineage import Lineage
 from coordinator.optimizer import Optimizer
 from coordinator.records import numbered
 from fedling.codec.decode import decode, size_limit
-from fedling.codec.encode import Hint, encode
+from fedling.codec.encode import encode
 from fedling.codec.tensors import SavedTensors, freeze, length_of, thaw
 from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import pack, unpack
@@ -35,7 +35,7 @@ class _Checkpoint(Struct, frozen=True):
 
 class GlobalModel:
     def __init__(self, plan: Plan, saved: Saved, effects: Effects) -> None:
-        self._specs, self._effects, self._hint = plan.tensors, effects, Hint()
+        self._specs, self._effects = plan.tensors, effects
         # What each device keeps for itself is only averaged, as a buffer is.
         self._mixed = [
             replace(s, role="buffer") if s.role == "weight" and i in plan.remedies.local else s
@@ -78,7 +78,7 @@ class GlobalModel:
     def advance(self, mix: Mix, limit_bytes: int | None) -> None:
         step = self._step(self.updates, mix, self.lineage.version + 1)
         bounded = keep_variances_positive(step, self.lineage.weights, self._specs)
-        delta, _ = encode(bounded, self._specs, limit_bytes, self._hint)
+        delta, _ = encode(bounded, self._specs, limit_bytes)
         self.lineage.publish(delta)
         self._carry(step, decode(delta, self._specs))
         self._journal(numbered(MIX_PREFIX, self.lineage.version), pack(mix))

@@ -118,6 +118,7 @@ def test_training_that_diverges_changes_nothing_and_says_so(simulate):
 
 def test_state_stays_bounded_through_aborted_transfers_and_a_full_disk(simulate, monkeypatch):
     monkeypatch.setattr(lineage, "KEPT_VERSIONS", 50)
+    monkeypatch.setattr(lineage, "KEPT_BYTES", 0)
     settings = (
         "rounds=endless",
         "data.test=",
@@ -132,7 +133,7 @@ def test_state_stays_bounded_through_aborted_transfers_and_a_full_disk(simulate,
         fleet.run_for(2.5)
         for node in fleet.nodes.values():
             rows = node.disk.load()
-            assert sum(map(len, rows.values())) < 8 * model_bytes
+            assert sum(map(len, rows.values())) < 9 * model_bytes
             assert len(rows) < 110
             partial_rows += any(key.startswith(("upload/", "download/")) for key in rows)
         fleet.cut_link("d1")

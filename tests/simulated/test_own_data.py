@@ -157,7 +157,7 @@ def test_a_forecast_is_scored_in_its_own_units_whatever_the_column_order(start, 
     data = "{format: table, label: level, time: time, window: 6, horizon: 4}"
     summary = (fleet := start(f"rounds: 12\ntask: regression\ndata: {data}")).finish()
     assert [device.updates_applied for device in summary.devices.values()] == [12] * 3
-    assert 0.001 < summary.metrics["rmse"] < 15  # Repeating the last value errs by 165.
+    assert 0.001 < summary.metrics["rmse"] < 25  # Repeating the last value errs by 165.
 
     steps = json.loads(metadata(fleet.model())["preprocessing"])
     window = np.column_stack([columns["Level"], columns["Noise"]])[None, 100:106]

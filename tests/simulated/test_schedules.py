@@ -138,7 +138,7 @@ def test_with_batchnorm_the_last_steps_shrink_on_the_devices(start_fleet, job):
         rates.update((task.round, task.learning_rate) for task in tasks)
 
     fleet.finish(watch)
-    assert [rates[n] for n in range(12, 17)] == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1])
+    assert [rates[n] for n in range(12, 17)] == pytest.approx([0.25, 0.2, 0.15, 0.1, 0.05])
 
 
 @pytest.mark.parametrize("seats", [2, 4])

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from support.data import dataset, everything
 from support.jobs import points
 
-from edge_agent import workshop
-from edge_agent.training import batches
+from edge_agent.training import MAX_SHUFFLED, batches
 from fedling.data.blocks import DataError
 from fedling.errors import FedlingError
 from fleet_lab.split import split_rows
@@ -110,9 +109,7 @@ def test_a_damaged_file_is_refused_or_intact(tmp_path_factory, data):
         assert str(path) in str(error)
 
 
-@given(
-    st.integers(1, 50) | st.just(workshop.MAX_SHUFFLED + 1), st.integers(1, 20), st.integers(0, 30)
-)
+@given(st.integers(1, 50) | st.just(MAX_SHUFFLED + 1), st.integers(1, 20), st.integers(0, 30))
 def test_a_resumed_task_takes_the_same_batches(samples, batch_size, step):
     unbroken = batches(samples, batch_size, 7, 0)
     expected = [next(unbroken).tolist() for _ in range(step + 3)][step:]
