@@ -131,6 +131,21 @@ def test_a_lab_run_ends_with_a_report(job, programs, browser):
     assert "training" in {row["activity"] for row in read_csv(page.with_name("timeline.csv"))}
 
 
+def test_suspects_and_personal_scores_are_shown(job, programs, browser):
+    options = "--simulate", "--mislabel=d1", "--set=training.personal_pull=0.1", "--out=out"
+    trusted = "--set=data.trusted=test.npz"
+    said = programs.run("fedling-lab", "run", job, "--data", "job/train.npz", *options, trusted)
+    assert "d1: suspect: its updates are left out" in said
+    assert "the fleet's model does worst on d1" in said
+    browser.show((programs.folder / "out/report/report.html").as_uri())
+    first, *others = browser.texts("#devices tr")
+    assert all(text in first for text in ("d1", "Suspect: its updates", "worst, personal"))
+    assert all("personal" in row and "Suspect" not in row for row in others)
+    assert not browser.errors()
+    row = read_csv(programs.folder / "out/report/devices.csv")[1]
+    assert float(row["personal_accuracy"]) > 0.5 > float(row["held_out_accuracy"])
+
+
 def test_what_devices_write_stays_text(job, job_file, programs, browser):
     assert "no records" in programs.run("fedling", "report", job, code=1)
     write_records(job_file, NAMES, rounds=5, spans=30, text=MARKUP)

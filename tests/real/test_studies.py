@@ -120,7 +120,10 @@ def test_an_operator_rolls_back_what_wrong_labels_did(job, programs):
     back, good_model = (weights_of(programs.folder / f"{n}.onnx") for n in ("back", "good"))
     np.testing.assert_array_equal(back, good_model)
     np.savez(data, **good)
-    programs.run("fedling", "serve", job, "--exit-when-done")
+    serving = programs.start("fedling", "serve", job)
+    wait_for(lambda: programs.status(job)["devices"]["a"]["version"] == 41)
+    serving.terminate()
+    serving.wait()
     lines = programs.run("fedling-agent", "predict", data, "--state", "a", "--json").splitlines()
     said = [json.loads(line) for line in lines]
     assert {each["version"] for each in said} == {41}
