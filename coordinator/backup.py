@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 
 from coordinator.fleet import Registry
 from coordinator.job_file import JobFile
-from fedling.errors import FedlingError, FormatError
+from fedling.errors import FedlingError
 from fedling.files import locked, write_file
-from fedling.packing import DIGEST_BYTES, digest, pack, unpack
+from fedling.packing import checked_body, pack, unpack, with_digest
 from fedling.store import STATE_FORMAT, Store, exists, read_rows
 
 MAGIC = b"fedling backup\n"
@@ -39,7 +39,7 @@ def write_backup(job_file: JobFile, out: Path) -> None:
         raise FedlingError(f"{out} exists and is not a backup; choose another --out")
     jobs = {path.parent.name: read_rows(path, "") for path in job_file.state.glob("jobs/*/job.db")}
     body = pack(_Backup(BACKUP_FORMAT, STATE_FORMAT, read_rows(registry.path, ""), jobs))
-    write_file(out, MAGIC + digest(body) + body)
+    write_file(out, MAGIC + with_digest(body))
 
 
 def restore_backup(job_file: JobFile, path: Path) -> list[str]:
@@ -64,10 +64,7 @@ def _is_backup(path: Path) -> bool:
 def _read_backup(path: Path) -> _Backup:
     if not _is_backup(path):
         raise FedlingError(f"{path} is not a file that `fedling backup` wrote")
-    content = path.read_bytes()[len(MAGIC) :]
-    check, body = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
-    if digest(body) != check:
-        raise FormatError(f"{path} is damaged or cut short; copy it again")
+    body = checked_body(path.read_bytes()[len(MAGIC) :], path)
     formats = unpack(body, _Formats)
     if formats.format > BACKUP_FORMAT or formats.state_format > STATE_FORMAT:
         raise FedlingError(f"{path} comes from a newer Fedling; upgrade to restore it")

@@ -33,6 +33,7 @@ HIGH_LOSS, LEARNERS_TOLERANCE, ABSURD = 3.0, 4.0, 8.0
 """With so many times the usual loss, a device has more to learn than the others, and may go so many
 times as far as was ever usual. No training explains an absurd length, so there an update fades."""
 
+FULL_ROUND = 5
 PAIR_FLOOR = 0.05
 """Of the model's length. Between two devices the shorter update is the usual one, down to this."""
 
@@ -136,12 +137,7 @@ class Defence:
             (weights, buffers), loss = self._model.lengths[name], self._model.updates[name].loss
             measure = Measure(weights * reaches[name], buffers, loss)
             record.conduct = replace(record.conduct, measure=measure)
-        conducts = (device.record.conduct for device in self._devices.values())
-        heeded = [each.measure for each in conducts if each.is_heeded]
-        self._usual = (
-            self._usual.after(heeded, self._model.length) if len(self._devices) > 1 else _Usual()
-        )
-        self._effects.save[USUAL_KEY] = pack(self._usual)
+        self._learn_usual()
         kept = {n: self._usual.kept(r.conduct.measure, reaches[n]) for n, r in records.items()}
         self._weigh_evidence({name for name in kept if kept[name][0] < 1})
         claims = {n: voices[n].samples for n, r in records.items() if not r.conduct.is_left_out}
@@ -152,6 +148,17 @@ class Defence:
             samples = min(claim, most) * (DOUBTED_SHARE if conduct.is_doubted else 1)
             voices[name] = Voice(samples, voices[name].steps, voices[name].late, *kept[name])
         return {name: voices[name] for name in claims}
+
+    def _learn_usual(self) -> None:
+        """A small round leans on the others' last updates, which in a large fleet would be old."""
+        names = self._model.updates if len(self._model.updates) >= FULL_ROUND else self._devices
+        conducts = (self._devices[name].record.conduct for name in names)
+        heeded, alone = (
+            [each.measure for each in conducts if each.is_heeded],
+            len(self._devices) < 2,
+        )
+        self._usual = _Usual() if alone else self._usual.after(heeded, self._model.length)
+        self._effects.save[USUAL_KEY] = pack(self._usual)
 
     def _reach(self, update: Update) -> float:
         """About how much further a full count of steps would have gone."""

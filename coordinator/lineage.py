@@ -109,7 +109,6 @@ class Lineage:
         return self._whole(kept) if kept.payload else self._weights_of(kept.version)
 
     def take_snapshot(self) -> None:
-        """Also drops what the snapshot has made useless."""
         if self._to_keep is not None:
             payload = encode_exactly(self._weights_of(self._to_keep), self.specs)
             self._effects.save[KEPT_KEY], self._to_keep = (
@@ -118,6 +117,9 @@ class Lineage:
             )
         self._snapshot = _Snapshot(self.version, encode_exactly(self.weights, self.specs))
         self._effects.save[SNAPSHOT_KEY] = pack(self._snapshot)
+        self._drop_old_versions()
+
+    def _drop_old_versions(self) -> None:
         room_bytes, last_dropped = max(len(self._snapshot.payload), KEPT_BYTES), -1
         for number, version in sorted(self._versions.items(), reverse=True):
             room_bytes -= len(version.delta)

@@ -52,3 +52,14 @@ def digest(*parts: bytes | memoryview) -> bytes:
     for part in parts:
         state.update(part)
     return state.digest()[:DIGEST_BYTES]
+
+
+def with_digest(body: bytes) -> bytes:
+    return digest(body) + body
+
+
+def checked_body(data: bytes, subject: object) -> bytes:
+    """Undoes `with_digest`."""
+    if digest(body := data[DIGEST_BYTES:]) != data[:DIGEST_BYTES]:
+        raise FormatError(f"{subject} is damaged or cut short; copy it again")
+    return body

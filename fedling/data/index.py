@@ -12,7 +12,7 @@ from fedling.data.spec import DataSpec
 from fedling.data.stock import Layout
 from fedling.errors import FormatError
 from fedling.files import give_to_folder_owner, write_file
-from fedling.packing import DIGEST_BYTES, digest, pack, unpack
+from fedling.packing import checked_body, pack, unpack, with_digest
 from fedling.plan.format import Array
 
 CACHE_FORMAT = 1
@@ -39,16 +39,14 @@ class Index(Struct):
     def load(cls, folder: Path) -> "Index | None":
         """None unless it is sound, and the files of rows hold all that it names."""
         with suppress(OSError, FormatError):
-            data = (folder / INDEX_FILE).read_bytes()
-            index = unpack(body := data[DIGEST_BYTES:], cls)
-            sound = digest(body) == data[:DIGEST_BYTES] and index.format == CACHE_FORMAT
-            if sound and index.layout:
+            index = unpack(checked_body((folder / INDEX_FILE).read_bytes(), folder), cls)
+            if index.format == CACHE_FORMAT and index.layout:
                 sizes = {part: (folder / part).stat().st_size for part in index.layout.rows}
                 return index if all(sizes[p] >= index.size_bytes(p) for p in sizes) else None
         return None
 
     def save(self, folder: Path) -> None:
-        write_file(folder / INDEX_FILE, digest(body := pack(self)) + body)
+        write_file(folder / INDEX_FILE, with_digest(pack(self)))
         give_to_folder_owner(folder / INDEX_FILE)
 
     def add(self, key: int, first: int, whole_numbers: bool) -> None:

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from fedling.errors import FedlingError, FormatError
 from fedling.files import give_to_folder_owner, write_file
-from fedling.packing import DIGEST_BYTES, digest, pack, unpack
+from fedling.packing import checked_body, pack, unpack, with_digest
 
 LEDGER_FORMAT = 1
 LEDGER_FILES = "traffic.ledger", "traffic.ledger.spare"
@@ -122,7 +122,7 @@ class Cap:
         body = pack(_Ledger(LEDGER_FORMAT, clock_s, booked))
         try:
             for file in self._files:
-                write_file(file, digest(body) + body)
+                write_file(file, with_digest(body))
                 give_to_folder_owner(file)
         except OSError as error:
             self._leased = min(self._leased, lease_bytes)
@@ -133,9 +133,7 @@ class Cap:
         """The two copies are written together, so either will do."""
         for file in self._files:
             with suppress(OSError, FormatError):
-                data = file.read_bytes()
-                if digest(body := data[DIGEST_BYTES:]) != data[:DIGEST_BYTES]:
-                    continue
+                body = checked_body(file.read_bytes(), file)
                 if (ledger := unpack(body, _Ledger)).format > LEDGER_FORMAT:
                     raise FedlingError(f"{file} was written by a newer Fedling; upgrade this one")
                 return ledger
