@@ -70,6 +70,11 @@ def remedies(data: Path, out: Path) -> list[dict]:
     }
     short = "training.local_steps=20", "rounds=30"
     cases = [case(name, split, *short, *ways[name]) for name in ways for split in SKEWS]
+    cases += [
+        case(f"FedAvg, {name}", SKEWS[0], *short, *ways["FedAvg"], *ways[name])
+        for name in ("label-aware", "anchors", "generated")
+    ]
+    cases += [case("GroupNorm", SKEWS[0], *short, f"model={ZOO}:group_normed")]
     return [case("default", "iid", *short), *cases]
 
 

@@ -30,6 +30,12 @@ def normed() -> nn.Module:
     )
 
 
+def group_normed() -> nn.Module:
+    layers = normed()
+    layers[1], layers[4] = nn.GroupNorm(4, 24), nn.GroupNorm(4, 32)
+    return layers
+
+
 def lenet() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
