@@ -1,5 +1,6 @@
 """`fedling-lab`. Each command imports what it needs, so that `--help` stays quick."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,8 @@ def study(out: Path, jobs: int | None, **options: Any) -> None:
     from fleet_lab.study.report import table_of
     from fleet_lab.study.run import run_study
 
+    # joblib replaces a worker that a large fleet has left large, and loses no cell by it.
+    warnings.filterwarnings("ignore", "A worker stopped while")
     Console().print(table_of(run_study(out=out, jobs=jobs or -1, tell=click.echo, **options)))
     click.echo(f"The plots are in {out / 'report/study.html'}, and every figure in study.csv.")
 
