@@ -116,11 +116,11 @@ def _finest_within(
         # Where the size hardly answers, the guesses grow bolder.
         boldness = 1 if cliff < math.inf or (too_fine and best) else 2**trial
         factor = (2 * share / (1 + _NEAR_ENOUGH)) ** (0.7 * min(boldness, 16))
-        coarseness *= min(max(factor, 0.1), 10)
+        coarseness *= min(max(factor, 0.1 if best else 1.05**trial**2), 10)
         if not too_fine < coarseness < fitting:
             coarseness = math.sqrt(too_fine * fitting)
     if best:
-        hint.coarseness = min(fitting, cliff) * math.sqrt(limit_bytes)
+        hint.coarseness = min(max(min(fitting, cliff) * math.sqrt(limit_bytes), 0.01), 2)
     return best or attempt(1e9, BIT_WORTH)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedling.codec.decode import added, decode, from_numbers, model_digest, size_limit, zeros
-from fedling.codec.encode import encode, encode_exactly, least_bytes, usual_bytes
+from fedling.codec.encode import Hint, encode, encode_exactly, least_bytes, usual_bytes
 from fedling.codec.first_model import encode_first_model
 from fedling.codec.format import MAX_RANK, Numbers, code_of, step_of
 from fedling.codec.integers import MAX_DIGITS, pack_integers, unpack_integers
@@ -158,3 +158,13 @@ def test_a_damaged_payload_is_refused_or_has_the_right_shapes(data):
 def test_noise_uses_the_bytes_that_it_is_given(shape, limit):
     specs = [TensorSpec("w", shape, "float32", "weight")]
     assert 0.6 * limit < len(encode(draw(specs), specs, limit)[0]) <= limit
+
+
+@given(st.floats(-8, 1), st.floats(0.9, 1.1))
+def test_no_hint_loses_a_delta_whose_finest_form_nearly_fits(power, share):
+    specs = [TensorSpec("w", (20, 30), "float32", "weight")]
+    delta = {"w": np.random.default_rng(0).standard_normal((20, 30), np.float32)}
+    limit_bytes = round(share * len(encode(delta, specs, 10_000)[0]))
+    payload, residual = encode(delta, specs, limit_bytes, Hint(10**power))
+    assert len(payload) <= limit_bytes
+    assert np.linalg.norm(residual["w"]) < 0.2 * np.linalg.norm(delta["w"])
