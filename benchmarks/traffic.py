@@ -32,7 +32,7 @@ JOBS = {
     "hundred": ("devices_per_round=10",),
     "small": (f"model={ZOO}:small", *SHORT),
 }
-NNC_QPS = -24, -20
+NNC_QPS = -28, -24
 
 Result = dict[str, float]
 
