@@ -148,7 +148,9 @@ class Uplink:
 
     def _send(self, frame: bytes, now_s: float) -> None:
         self._effects.send.append(Datagram(self._name, frame))
-        patience_s = PATIENCE_S + 2 * self._round_trip_s
+        # The last round trip may have been a download, on a link that is much slower upward.
+        sending_s = min(len(frame) / self.upload_bytes_per_s, 10.0)
+        patience_s = PATIENCE_S + 2 * max(self._round_trip_s, sending_s)
         self._retry_at_s = now_s + backoff_s(patience_s, self._tries, LONGEST_PATIENCE_S, self._rng)
         self._tries += 1
 

@@ -225,8 +225,8 @@ def test_a_rollback_is_exact_and_reaches_the_devices(fleet_of, tamper, monkeypat
     fleet.wait_for_round(20)
     good, digest = published().version, published().digest
     with monkeypatch.context() as spoiled:
-        tamper(lambda _, change: change + 30, patcher=spoiled)
-        assert fleet.wait_for_round(good + 2).metrics["accuracy"] < 0.9
+        tamper(lambda _, t: np.random.default_rng(0).normal(0, 30, t.shape), patcher=spoiled)
+        assert fleet.wait_for_round(good + 2).metrics["loss"] > 1
     for _ in range(1 + (kept_bytes > 10**6)):
         roll_back(good)
         assert published().digest == digest

@@ -48,7 +48,7 @@ def test_a_slow_link_sends_less_and_is_on_time(start):
     devices = "[{name: fast, steps_per_s: 4}, {name: slow, steps_per_s: 4, link: {up_kbit_s: 10}}]"
     summary = start(devices, "schedule=sync", "deadline_s=7", "rounds=16").finish()
     fast, slow = (round_costs(summary, name)[-3:] for name in ("fast", "slow"))
-    assert [cost.staleness for cost in slow] == [0, 0, 0]
+    assert [(cost.staleness, cost.bytes_by_kind["resent"]) for cost in slow] == [(0, 0)] * 3
     assert max(cost.bytes_up for cost in slow) < 0.6 * min(cost.bytes_up for cost in fast)
 
 
