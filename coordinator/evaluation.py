@@ -15,11 +15,11 @@ from fedling.scoring import score_of
 
 class Evaluator:
     def __init__(self, plan: Plan, stock: Stock, path: Path) -> None:
-        self.plan, self._samples = plan, every_sample(stock, plan, path)
-        self.skipped = self._samples.data.skipped
+        self.plan, self.samples = plan, every_sample(stock, plan, path)
+        self.skipped = self.samples.data.skipped
 
     def score(self, weights: Weights) -> Score:
-        model, samples = Predictor(self.plan).load(weights), self._samples
+        model, samples = Predictor(self.plan).load(weights), self.samples
         return score_of(model, self.plan, samples, np.arange(len(samples)))
 
 

@@ -70,7 +70,7 @@ def _ranking(y: Array, before: Array, after: Array) -> Fit:
 
 
 def _correlation(y: Array, *outputs: Array) -> Fit:
-    """From 0 to 1, like an area. It ignores a shift, which skewed targets cause."""
+    """From 0 to 1, like a share of pairs. It ignores a shift, which skewed targets cause."""
     true, *said = ((each - each.mean(0)).ravel() for each in (y, *outputs))
     scales = (float(np.linalg.norm(true) * np.linalg.norm(each)) or 1 for each in said)
     old, new = (CHANCE + float(true @ e) / s / 2 for e, s in zip(said, scales, strict=True))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedling.codec.tensors import length_of
 from fedling.compiler import eager
 from fedling.compiler.errors import SampleError, refusal
 from fedling.compiler.objective import Loss
@@ -41,8 +42,8 @@ class _Comparison:
     def agrees(self) -> bool:
         if self.compiled.shape != self.expected.shape:
             return False
-        error = _norm(self.compiled - self.expected.astype(np.float64))
-        return error <= _TOLERANCE * _norm(self.expected) + self.floor
+        error = length_of(self.compiled - self.expected.astype(np.float64))
+        return error <= _TOLERANCE * length_of(self.expected) + self.floor
 
 
 def current_weights(module: nn.Module) -> Weights:
@@ -111,7 +112,7 @@ def _step(module: nn.Module, plan: Plan, trainers: _Trainers, count: int) -> Ite
     yield _Comparison(describe("", module), "loss", np.array(loss), np.array(expected_loss))
     weights = {spec.name for spec in plan.trained.values() if spec.role == "weight"}
     # Some true gradients are zero, as for a bias before BatchNorm, and only rounding remains.
-    floor = 1e-4 * max(_norm(expected[name]) for name in weights) + 1e-9
+    floor = 1e-4 * max(length_of(expected[name]) for name in weights) + 1e-9
     scatter = cache(lambda: _scatter(plan, trainers[1], before, x, y, expected))
     for name in reversed(expected):
         layer, pair = owner(module, name), (moves[name], expected[name])
@@ -134,7 +135,7 @@ def _scatter(
     (_, again), (_, moved) = (_moves(plan, trainer, start, x, y) for start in (before, shaken))
     steady = all(np.array_equal(again[name], expected[name]) for name in expected)
     return {
-        name: steady * min(2 * _norm(moved[name] - each), _LOOSEST_TOLERANCE * _norm(each))
+        name: steady * min(2 * length_of(moved[name] - each), _LOOSEST_TOLERANCE * length_of(each))
         for name, each in expected.items()
     }
 
@@ -171,7 +172,3 @@ def _evaluation(module: nn.Module, plan: Plan) -> Iterator[_Comparison]:
             continue  # a stray squeeze() breaks torch on a lone sample, but not the plan
         compiled = Predictor(plan).outputs(weights, x.numpy())
         yield _Comparison(describe("", module), "output", compiled.ravel(), expected.ravel())
-
-
-def _norm(array: Array) -> float:
-    return float(np.sqrt(np.square(array, dtype=np.float64).sum()))

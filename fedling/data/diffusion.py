@@ -28,7 +28,7 @@ def generate(
     rng: np.random.Generator,
 ) -> Array:
     """A row of `size` values for each label."""
-    noise = noisy = rng.standard_normal((len(labels), size), np.float32)
+    noisy = rng.standard_normal((len(labels), size), np.float32)
     for step in range(SAMPLING_STEPS, 0, -1):
         levels = np.full((len(labels), 1), step / SAMPLING_STEPS, np.float32)
         clean = denoise(_rows(noisy, levels, labels, classes)).reshape(noisy.shape)

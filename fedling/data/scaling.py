@@ -19,9 +19,13 @@ def raw_inputs(x: Array, scaling: Scaling | None, plan: Plan) -> Array:
     """Undoes another job's scaling."""
     if scaling is None:
         return x
-    mean, std = np.array([scaling.mean, scaling.std], np.float32).reshape(2, *_shape_of(plan))
+    mean, std = _moments(scaling, _shape_of(plan))
     raw: Array = x * std + mean
     return raw
+
+
+def _moments(scaling: Scaling, shape: tuple[int, ...]) -> Array:
+    return np.array([scaling.mean, scaling.std], np.float32).reshape(2, *shape)
 
 
 def _shape_of(plan: Plan) -> tuple[int, ...]:
@@ -32,7 +36,7 @@ def _shape_of(plan: Plan) -> tuple[int, ...]:
 def scaled(values: Array, scaling: Scaling | None, shape: tuple[int, ...] = (-1,)) -> Array:
     if scaling is None:
         return values
-    mean, std = np.array([scaling.mean, scaling.std], np.float32).reshape(2, *shape)
+    mean, std = _moments(scaling, shape)
     with np.errstate(over="ignore"):
         result: Array = (values - mean) / std
     return result

@@ -1,14 +1,13 @@
 """The ways to a model that are not federated. They take the job's settings and as many steps."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from coordinator.aggregate import taper_of
 from coordinator.editions import Setup
-from coordinator.evaluation import every_sample
 from coordinator.lineage import Lineage
 from coordinator.preparation import Prepare
 from coordinator.records import SETUP_KEY
@@ -35,15 +34,16 @@ FETCHED_VALUES = 2**22
 
 class Baselines:
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._file = scenario, scenario.job_file()
-        job = self._job = self._file.job
+        job_file = scenario.job_file()
+        job = self._job = job_file.job
         sources = [Source(path) for path in scenario.data.values()]
         stocks = [stock_of(source, job.spec) for source in sources]
         censuses, sample = [take_census(stock, b"") for stock in stocks], stocks[0].sample
-        workshop = Workshop(self._file, bytes(32), bytes)
+        workshop = Workshop(job_file, bytes(32), bytes)
         rows = workshop.prepare_for(Prepare(sample, censuses[0].columns, censuses))
         self.setup = unpack(rows[SETUP_KEY], Setup)
         plan = self._plan = self.setup.plan
+        self._test = workshop.evaluator(plan).samples
         self._first = Lineage(plan.tensors, rows, Effects()).weights
         if job.data.format != "arrays":
             stocks = [stock_of(source, plan.schema.spec) for source in sources]
@@ -107,12 +107,6 @@ class Baselines:
             parts = [shard[own - start] for shard, own, start in owned if len(own)]
             x, y = np.concatenate([p.x for p in parts]), np.concatenate([p.y for p in parts])
             yield from ((x[batch], y[batch]) for batch in places.reshape(wanted.shape))
-
-    @cached_property
-    def _test(self) -> Samples:
-        path = self._file.test
-        assert path
-        return every_sample(stock_of(Source(path), self._plan.schema.spec), self._plan, path)
 
     def _outputs(self, weights: Weights) -> Array:
         model, positions = (
