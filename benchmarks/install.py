@@ -34,7 +34,7 @@ def new_environment(folder: Path) -> Path:
 
 def install(environment: Path, *arguments: str | Path) -> None:
     pip = sys.executable, "-m", "pip", "--python", environment / "bin/python"
-    run(environment, *pip, "install", "-c", CHECKOUT / "constraints.txt", *arguments)
+    run(environment, *pip, "install", *arguments)
 
 
 def check_boards(scratch: Path, wheel: Path) -> None:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from coordinator.job import Job, ServerOptimizer
 from fedling.codec.tensors import length_of
 from fedling.plan.format import TensorSpec, Weights
+from fedling.privacy.randomness import Gaussian
 
 MOMENTUM = 0.6
 RATES: dict[ServerOptimizer, float] = {"adam": 0.01, "spectral": 1.5}
@@ -44,6 +45,13 @@ class Factor(Struct, frozen=True, array_like=True):
     samples: float = 1.0
 
 
+class Noising(Struct, frozen=True):
+    """Its key is as secret as the updates. A restart needs it to repeat the round."""
+
+    key: bytes
+    deviation: float
+
+
 class Mix(Struct, frozen=True):
     """With the updates, all that it takes to repeat a round. The model also moves back to the
     mean of its last `averaged` versions."""
@@ -54,6 +62,7 @@ class Mix(Struct, frozen=True):
     taper: float = 1.0
     optimizer: ServerOptimizer = "momentum"
     rate: float = 1.0
+    noising: Noising | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ def _optimizer_of(job: Job, updates: int) -> ServerOptimizer:
         return job.server.optimizer
     if job.schedule != "auto":
         return "average"
-    return "spectral" if updates > 1 else "momentum"
+    return "spectral" if updates > 1 and not job.privacy else "momentum"
 
 
 def taper_of(round_number: int, job: Job) -> float:
@@ -106,11 +115,15 @@ def taper_of(round_number: int, job: Job) -> float:
     return min((job.rounds - round_number + 1) / (int(job.rounds * TAPERED_SHARE) + 1), 1.0)
 
 
-def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec]) -> Mean:
+def combine(
+    deltas: Iterable[tuple[Weights, Factor]],
+    specs: Sequence[TensorSpec],
+    noising: Noising | None = None,
+) -> Mean:
     """Folds the deltas in one at a time, so memory does not grow with the fleet.
 
     A tensor's step is the mean over the devices that trained it, so one that left it frozen does
-    not slow it down.
+    not slow it down. With noise that would stretch the others past their bound, and is not done.
     """
     roles = {spec.name: spec.role for spec in specs}
     total = {s.name: np.zeros(s.shape, s.dtype) for s in specs if s.role != "frozen"}
@@ -127,6 +140,10 @@ def combine(deltas: Iterable[tuple[Weights, Factor]], specs: Sequence[TensorSpec
                 lengths[name] += factor.share * factor.gain * length_of(change)
             else:
                 total[name] += np.float32(factor.share) * change
+    if noising:
+        gaussian = Gaussian(noising.key)
+        noisy = {n: total[n] + gaussian.draw(total[n].shape, noising.deviation) for n in lengths}
+        return Mean(noisy, {}, {name: length_of(tensor) for name, tensor in noisy.items()})
     for name in total:
         if roles[name] != "counter" and 0 < covered[name] < samples:
             total[name] *= np.float32(samples / covered[name])

@@ -1,5 +1,6 @@
 """A compiled job in progress: answers each device's requests and keeps the rounds going."""
 
+from coordinator.curator import Curator
 from coordinator.defence import Defence
 from coordinator.device import Device
 from coordinator.editions import Editions, Setup
@@ -10,7 +11,7 @@ from coordinator.job import Job
 from coordinator.judge import Judge
 from coordinator.records import SETUP_KEY
 from coordinator.rounds import Rounds
-from fedling.machine import Effects, Saved
+from fedling.machine import Effects, Entropy, Saved
 from fedling.packing import unpack
 from fedling.plan.format import Plan
 from fedling.protocol.messages import Chunk, Fetch, Order, Receipt, Status, Upload
@@ -18,7 +19,7 @@ from fedling.protocol.messages import Chunk, Fetch, Order, Receipt, Status, Uplo
 
 class Campaign:
     def __init__(
-        self, job: Job, devices: dict[str, Device], saved: Saved, effects: Effects
+        self, job: Job, devices: dict[str, Device], saved: Saved, entropy: Entropy, effects: Effects
     ) -> None:
         setup = unpack(saved[SETUP_KEY], Setup)
         self._id, self._devices = setup.job, devices
@@ -27,9 +28,8 @@ class Campaign:
         self.history = History(job, saved, effects)
         self._judge = Judge(job, devices, self.model.lineage, self.history, saved, effects)
         self.defence = Defence(job, devices, self.model, self.editions, saved, effects)
-        self.rounds = Rounds(
-            job, devices, self.model, self.history, self._judge, self.defence, self.plan, effects
-        )
+        parts = self.model, self.history, self._judge, self.defence, Curator.of(job, entropy)
+        self.rounds = Rounds(job, devices, *parts, self.plan, effects)
         self._intake = Intake(self.model, saved, effects)
 
     @property

@@ -21,7 +21,7 @@ from coordinator.workshop import Workshop
 from fedling.board_files import GENERIC, shipped_boards
 from fedling.boards import modelled_step_s
 from fedling.codec.encode import encode
-from fedling.data.census import take_census
+from fedling.data.census import public_sample, take_census
 from fedling.data.dataset import Dataset
 from fedling.data.lessons import Lessons
 from fedling.data.shelf import stock_of
@@ -38,10 +38,14 @@ from fedling.plan.memory import (
     need_mib,
     rounded_room_mib,
 )
+from fedling.plan.predictor import Predictor
 from fedling.plan.trainer import Guidance, Trainer
-from fedling.protocol.messages import Choice
+from fedling.privacy.accountant import Bound, noise_within
+from fedling.privacy.trainer import suited_to
+from fedling.protocol.messages import Census, Choice
 from fedling.protocol.plausibility import check_plausible
 from fedling.protocol.signed_plan import open_plan, verifying_key
+from fedling.scoring import score_of
 
 TRIAL_S = 5.0
 _KEY = bytes(32)
@@ -54,17 +58,21 @@ def check_job(job_file: JobFile, path: Path | None) -> Iterator[str | Table]:
         workshop.check_model_file()
         raise FedlingError("the model is compiled for a sample's shape, so give --data PATH")
     stock = stock_of(Source(path), job.spec)
-    census = take_census(stock, b"")
-    rows = workshop.prepare_for(Prepare(stock.sample, census.columns, [census]))
+    census = Census() if job.privacy else take_census(stock, b"")
+    sample = public_sample(job.spec, stock) if job.privacy else stock.sample
+    rows = workshop.prepare_for(Prepare(sample, census.columns, [census]))
     setup = unpack(rows[SETUP_KEY], Setup)
     plan, lineage = setup.plan, Lineage(setup.plan.tensors, rows, Effects())
-    if plan.data_sample.shape != stock.sample.shape:
+    if plan.data_sample.shape != stock.sample.shape or job.privacy:
         stock = stock_of(Source(path), plan.schema.spec)
     data = Dataset(stock, plan)
     data.require(data.train)
     yield from _describe(data)
 
-    steps, step_s, losses, delta = _trial(job, data, lineage.weights)
+    noise = _noise_of(job, len(data.train))
+    if job.sample_privacy:
+        yield f"privacy   with so many samples, a device adds noise of {noise:.3g} clipping norms"
+    steps, step_s, losses, delta = _trial(job, data, lineage.weights, noise)
     pace = f"{steps} steps of {1000 * step_s:.1f} ms on one core here"
     yield f"trial     {pace}; the loss went from {losses}"
     update, _ = encode(delta, plan.tensors, delta_limit_bytes(job, plan.tensors))
@@ -100,11 +108,20 @@ def _describe(data: Dataset) -> Iterator[str]:
     yield f"model     {trained:,} parameters to train, {decimal(size)} in all"
 
 
-def _trial(job: Job, data: Dataset, weights: Weights) -> tuple[int, float, str, Weights]:
+def _noise_of(job: Job, samples: int) -> float:
+    if not (privacy := job.sample_privacy):
+        return 0.0
+    steps = job.training.local_steps * (1 + job.rounds_after(1))
+    return noise_within([Bound(privacy)], steps, min(job.training.batch_size / samples, 1))
+
+
+def _trial(
+    job: Job, data: Dataset, weights: Weights, noise: float
+) -> tuple[int, float, str, Weights]:
     """One round's training, or as much as is quick."""
     plan, rng, losses = data.plan, np.random.default_rng(0), list[float]()
-    trainer, lessons = Trainer(plan, max(plan.steps)), Lessons(data)
-    trainer.load(weights, None, Guidance(weights, plan.remedies.proximal, lessons.offsets))
+    trainer, lessons = suited_to(plan, Trainer(plan, max(plan.steps))), Lessons(data)
+    trainer.load(weights, None, Guidance(weights, plan.remedies.proximal, lessons.offsets, noise))
     began_s = time.process_time()
     while len(losses) < job.training.local_steps and time.process_time() < began_s + TRIAL_S:
         x, y = lessons.batch(rng.integers(len(data.train), size=plan.recipe.batch_size), rng)
@@ -113,7 +130,16 @@ def _trial(job: Job, data: Dataset, weights: Weights) -> tuple[int, float, str, 
     with np.errstate(all="ignore"):
         delta = {name: np.asarray(now - weights[name]) for name, now in trainer.weights().items()}
     check_plausible(delta, sum(losses), plan.tensors)
-    return len(losses), step_s, f"{losses[0]:.4g} to {np.mean(losses[-5:]):.4g}", delta
+    ends = losses[0], float(np.mean(losses[-5:]))
+    if plan.recipe.privacy:  # Its steps tell no loss.
+        ends = _loss(data, weights), _loss(data, weights | trainer.weights())
+    return len(losses), step_s, f"{ends[0]:.4g} to {ends[1]:.4g}", delta
+
+
+def _loss(data: Dataset, weights: Weights) -> float:
+    count = min(len(data.train), data.plan.scored_samples)
+    score = score_of(Predictor(data.plan).load(weights), data.plan, data.train, np.arange(count))
+    return score.sums[0] / score.samples if score.samples else math.nan
 
 
 def _boards(job: Job, workshop: Workshop, setup: Setup, round_bytes: int) -> Table:

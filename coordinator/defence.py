@@ -125,10 +125,13 @@ class Defence:
     def voices(self, number: int) -> dict[str, Voice]:
         """Of the updates that count in the round that is closing."""
         steps, voices = self._job.training.local_steps, {}
+        # Then no update may change what another counts for, and clipping is the defence.
+        alike = self._job.privacy and not self._job.sample_privacy
         for name, update in self._model.updates.items():
-            voices[name] = Voice(update.samples, min(update.steps, steps), number - update.round)
+            samples: float = 1 if alike else update.samples
+            voices[name] = Voice(samples, min(update.steps, steps), number - update.round)
         records = {name: self._devices[name].record for name in voices}
-        if self._job.defences == "none":
+        if self._job.defences == "none" or alike:
             for record in records.values():
                 record.conduct = Conduct()
             return voices

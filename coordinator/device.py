@@ -85,6 +85,7 @@ class Device:
         if profile.restraint and profile.restraint != (record.profile and old.restraint):
             self.effects.notes.append(f"{self.name} is {profile.restraint}")
         record.profile, record.last_pause = profile, profile.paused or record.last_pause
+        record.spending = profile.spending or record.spending
         self.note_problem()
         self.save()
 

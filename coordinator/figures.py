@@ -17,7 +17,7 @@ class Spent(Struct, frozen=True):
 class DeviceRound(Spent, frozen=True):
     steps: int
     staleness: int
-    loss: float
+    loss: float | None
     share: float | None
 
 
@@ -54,6 +54,7 @@ class DeviceSummary(Spent, frozen=True):
     suspect: str
     updates_left_out: int
     counted_samples: int
+    epsilon_total: float | None
 
 
 class RoundSummary(Struct, frozen=True):
@@ -84,3 +85,5 @@ class Summary(Struct, frozen=True):
     messages_refused: int
     devices: dict[str, DeviceSummary]
     history: list[RoundSummary]
+    privacy: str | None
+    delta: float | None

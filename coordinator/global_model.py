@@ -108,7 +108,7 @@ class GlobalModel:
     def _step(self, updates: dict[str, Update], mix: Mix, number: int) -> Weights:
         """What the published model lacks once this round is added."""
         deltas = ((decode(updates[n].delta, self._specs), f) for n, f in mix.factors.items())
-        mean = combine(deltas, self._mixed)
+        mean = combine(deltas, self._mixed, mix.noising)
         step = self._optimizer.step(mean, mix)
         for name in self._weights:
             step[name] = step[name] + self._residual.get(name, 0)

@@ -119,6 +119,13 @@ class History:
         if not self.ended:
             self._note(f"round {version}, held out", metrics)
 
+    @property
+    def privacy_spent(self) -> float:
+        return self._progress.privacy_spent
+
+    def note_privacy(self, spent: float, epsilon: float) -> None:
+        self._update(privacy_spent=spent, epsilon=epsilon)
+
     def note_stale_rounds(self, count: int) -> None:
         self._update(stale_rounds=count)
 

@@ -4,12 +4,13 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from coordinator.endpoints import Broker, Dashboard
 from fedling.data.names import compile_pattern, key_of
 from fedling.data.spec import DataOptions, DataSpec, Task, listed
 from fedling.plan.format import SCORING_FLOPS, FineTuning, Plan, Recipe, Sample
+from fedling.plan.privacy import Privacy
 from fedling.plan.remedies import Augment
 from fedling.protocol.messages import Name
 
@@ -99,6 +100,17 @@ class FineTune(Struct, frozen=True):
         return FineTuning(train, lora, self.lora_rank) if train or lora else None
 
 
+class JobPrivacy(Privacy, frozen=True):
+    """`examples` are data that is not private. They stand in for the devices' censuses."""
+
+    level: Literal["sample", "device"] = "sample"
+    examples: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.level == "device" and (self.rank or self.sparsity):
+            raise ValueError("`rank` and `sparsity` go with level: sample")
+
+
 class Job(Struct, frozen=True):
     model: str
     rounds: Count | Literal["endless"]
@@ -106,6 +118,7 @@ class Job(Struct, frozen=True):
     data: Data = field(default_factory=Data)
     training: Training = field(default_factory=Training)
     fine_tune: FineTune = field(default_factory=FineTune)
+    privacy: JobPrivacy | None = None
     compression: Literal["auto", "none"] = "auto"
     bytes_per_round: Count | None = None
     schedule: Literal["auto", "sync", "fedbuff"] = "auto"
@@ -128,8 +141,46 @@ class Job(Struct, frozen=True):
             raise ValueError("bytes_per_round needs compression: auto")
         if self.rounds == "endless" and self.training.learning_rate_schedule != "constant":
             raise ValueError("a schedule needs a last round; use learning_rate_decay")
+        if self.privacy:
+            self._check_privacy(self.privacy)
+            # Which samples are held out depends on the others, and overlapping windows share rows.
+            stride = max(self.data.stride, self.spec.span) if self.data.window else 1
+            stride = stride if self.sample_privacy else self.data.stride
+            force_setattr(self, "data", replace(self.data, holdout=0.0, stride=stride))
         self._check_remedies()
         self._check_data()
+
+    def _check_privacy(self, privacy: JobPrivacy) -> None:
+        training, data, by_sample = self.training, self.data, privacy.level == "sample"
+        scores, shares = "held-out scores", "the shares of a device's classes"
+        for key, given, need in (
+            ("task: anomaly", self.task == "anomaly", f"{scores} for its threshold"),
+            ("patience", self.patience, scores),
+            ("training.personal_pull", training.personal_pull is not None, scores),
+            ("training.local_norms", training.local_norms, scores),
+            ("training.label_aware", by_sample and training.label_aware, shares),
+            ("data.generator", by_sample and data.generator, shares),
+            ("precision: int8", by_sample and training.precision == "int8", "a batch's ranges"),
+            ("data.trusted", not by_sample and data.trusted, "each update by itself"),
+        ):
+            if given:
+                raise ValueError(f"{key} cannot go with privacy, since it uses {need}")
+        if self.rounds == "endless":
+            raise ValueError("privacy spreads its budget over the rounds, so give their number")
+        if data.format != "arrays" and not privacy.examples:
+            lacking = "classes" if data.format == "images" else "columns, classes and ranges"
+            if not (data.format == "images" and data.classes):
+                raise ValueError(
+                    f"under privacy no device tells its {lacking}; name data that is not private "
+                    f"in privacy.examples{', or list data.classes' * (data.format == 'images')}"
+                )
+
+    @property
+    def sample_privacy(self) -> Privacy | None:
+        """What the devices see to themselves."""
+        if self.privacy is None or self.privacy.level != "sample":
+            return None
+        return Privacy(*(getattr(self.privacy, key) for key in Privacy.__struct_fields__))
 
     def _check_remedies(self) -> None:
         training, data = self.training, self.data
@@ -185,13 +236,13 @@ class Job(Struct, frozen=True):
     def spec(self) -> DataSpec:
         options = {name: getattr(self.data, name) for name in DataOptions.__struct_fields__}
         # A generator learns from the very samples that a classifier would.
-        return DataSpec(
-            **options, task="classification" if self.task == "generation" else self.task
-        )
+        task: Task = "classification" if self.task == "generation" else self.task
+        return DataSpec(**options, task=task, private=self.privacy is not None)
 
     @property
     def meaning(self) -> object:
-        """What a model's inputs and outputs stand for. With another, it is another model."""
+        """What a model's inputs and outputs stand for. With another, it is another model.
+        So is one with another level of privacy, as no later round undoes what it has learned."""
         spec, usual = self.spec, DataSpec()
         plain: dict[str, object] = {key: getattr(usual, key) for key in _HARMLESS_KEYS}
         for key in _TABLE_COLUMNS:
@@ -199,6 +250,8 @@ class Job(Struct, frozen=True):
                 key_of(c) if isinstance(c, str) else c for c in listed(getattr(spec, key))
             )
         spec = replace(spec, **plain)
+        if self.privacy:
+            return [spec, self.data.classes, self.privacy.level]
         return [spec, self.data.classes] if spec != usual or self.data.classes else None
 
     def recipe(self, sample: Sample) -> Recipe:
@@ -215,6 +268,7 @@ class Job(Struct, frozen=True):
             fine_tuning=self.fine_tune.layers,
             pulled=bool(training.proximal or training.personal_pull),
             label_aware=training.label_aware,
+            privacy=self.sample_privacy,
         )
 
     def learning_rate(self, round_number: int) -> float:
@@ -233,6 +287,9 @@ class Job(Struct, frozen=True):
         return (self.rounds != "endless" and version >= self.rounds) or stale_rounds >= (
             self.patience or math.inf
         )
+
+    def rounds_after(self, number: int) -> int:
+        return 0 if self.rounds == "endless" else max(self.rounds - number, 0)
 
     def scores(self, version: int, plan: Plan) -> bool:
         """Whether devices score it as they train from it. A costly model is scored less often."""

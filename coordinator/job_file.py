@@ -42,8 +42,8 @@ class JobFile:
     @property
     def gateway_data(self) -> list[Path]:
         """What is no device's own."""
-        data = self.job.data
-        return [self.resolve(each) for each in (data.test, data.trusted, data.anchor) if each]
+        data, examples = self.job.data, self.job.privacy and self.job.privacy.examples
+        return [self.resolve(f) for f in (data.test, data.trusted, data.anchor, examples) if f]
 
     @property
     def store(self) -> Path:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from coordinator.campaign import Campaign
@@ -57,7 +58,8 @@ class CoordinatorMachine:
             self.devices, self._gate, self._nudges, Timeline(saved, effects), effects
         )
         self._paused_until_s, self._exit_at_s = -math.inf, math.inf
-        self.campaign = Campaign(job, self.devices, saved, effects) if SETUP_KEY in saved else None
+        self._begin = partial(Campaign, job, self.devices, entropy=entropy, effects=effects)
+        self.campaign = self._begin(saved) if SETUP_KEY in saved else None
         self._keys: dict[str, bytes] | None = keys
 
     def handle(self, event: Event, now_s: float) -> Effects:
@@ -92,7 +94,7 @@ class CoordinatorMachine:
             self._effects.save.update(event.rows)
             for device in self.devices.values():
                 device.misfit = ""
-            self.campaign = Campaign(self._job, self.devices, event.rows, self._effects)
+            self.campaign = self._begin(event.rows)
             self._nudges.start(self.devices.values(), now_s)
         elif isinstance(event, Rejected):
             self._preparation.on_rejected(event)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from fedling.machine import LOG_PREFIX
-from fedling.protocol.messages import Profile, Score, Usage
+from fedling.protocol.messages import Profile, Score, Spending, Usage
 
 SETUP_KEY = "setup"
 PROGRESS_KEY = "progress"
@@ -128,6 +128,7 @@ class DeviceRecord(Struct):
     personal: Score | None = None
     conduct: Conduct = field(default_factory=Conduct)
     updates_left_out: int = 0
+    spending: Spending | None = None
 
     @property
     def overhead_s(self) -> float:
@@ -157,7 +158,7 @@ class RoundRecord(Struct, frozen=True):
 
 class Progress(Struct, frozen=True):
     """The version `evaluated` was the last on the gateway's test set, and `scored` on the devices'
-    held-out data."""
+    held-out data. `privacy_spent` and `epsilon` are the gateway's, under privacy for devices."""
 
     version: int = 0
     evaluated: int = 0
@@ -172,6 +173,8 @@ class Progress(Struct, frozen=True):
     threshold: float | None = None
     best: int = 0
     stale_rounds: int = 0
+    privacy_spent: float = 0.0
+    epsilon: float = 0.0
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -6,6 +6,7 @@ from random import Random
 from coordinator import schedule
 from coordinator.aggregate import mix_of, taper_of
 from coordinator.budget import delta_limit_bytes
+from coordinator.curator import Curator
 from coordinator.defence import Defence
 from coordinator.device import Device, Offer
 from coordinator.gathering import Gathering
@@ -40,6 +41,7 @@ class Rounds:
         history: History,
         judge: Judge,
         defence: Defence,
+        curator: Curator | None,
         plan: Plan,
         effects: Effects,
     ) -> None:
@@ -47,7 +49,7 @@ class Rounds:
         self._history, self._judge, self._plan, self._effects = history, judge, plan, effects
         self._defence, self._gathering, self._rng = defence, Gathering(effects), Random(job.seed)
         self._round: _Round | None = None
-        self._turnout = Turnout(job)
+        self._turnout, self._curator = Turnout(job), curator
         self._limit_bytes = delta_limit_bytes(job, model.lineage.specs)
         # BatchNorm's statistics are those of the devices' own weights, which must therefore end
         # near the published ones. So its steps shrink on the devices, and not here.
@@ -194,6 +196,7 @@ class Rounds:
             upload_s,
             job.scores(self.number - 1, self._plan),
             self._model.lineage.oldest_base,
+            job.rounds_after(self.number) if job.sample_privacy else 0,
         )
         device.offer = Offer(task, now_s, now_s + schedule.patience_s(job, share.expected_s))
         current.invited.add(device.name)
@@ -206,6 +209,10 @@ class Rounds:
         averaged = turnout.averaged(number) if number == job.rounds else 0
         voices, contributions = self._defence.voices(number), {}
         mix = mix_of(voices, number, job, averaged, self._devices_taper)
+        if curator := self._curator:
+            noise = curator.noise(spent := self._history.privacy_spent, number)
+            mix = curator.protect(mix, {n: self._model.lengths[n][0] for n in updates}, noise)
+            self._history.note_privacy(spent := spent + noise**-2, curator.epsilon(spent))
         for name, update in sorted(updates.items()):
             share = mix.factors[name].samples * voices[name].weights if name in voices else 0.0
             contributions[name] = self._devices[name].contribute(update, number, share)

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from coordinator.access import access_for
 from coordinator.agreement import carried_on
+from coordinator.curator import Curator
 from coordinator.dashboard.link import link_file
 from coordinator.editions import EDITION_PREFIX, Setup
 from coordinator.fleet import Registry
 from coordinator.history import History
 from coordinator.job_file import JobFile
 from coordinator.machine import CoordinatorMachine, Enrolled
-from coordinator.records import PROGRESS_KEY, SETUP_KEY
+from coordinator.records import PROGRESS_KEY, SETUP_KEY, Progress
 from coordinator.workshop import Workshop
 from fedling.compiler.errors import SampleError
 from fedling.files import locked
@@ -56,6 +57,7 @@ def serve(job_file: JobFile, exit_when_done: bool) -> None:
             if exit_when_done and _is_finished(job_file, store.load()):
                 log.info("the job is finished; raise `rounds` to go on")
                 return
+            _check_budget(job_file, store.load())
             if job.dashboard.is_on:
                 from coordinator.dashboard.server import start_dashboard
 
@@ -132,6 +134,13 @@ def _bring_back(job_file: JobFile, workshop: Workshop) -> None:
 def _earlier_jobs(folder: Path) -> list[Path]:
     places = (folder.with_name(f"{folder.name}.{n}") for n in itertools.count(1))
     return list(itertools.takewhile(Path.exists, places))
+
+
+def _check_budget(job_file: JobFile, saved: Saved) -> None:
+    progress = unpack(saved.get(PROGRESS_KEY, pack({})), Progress)
+    curator = Curator.of(job_file.job, os.urandom)
+    if curator and not job_file.job.ends_at(progress.version):
+        curator.check(progress.privacy_spent)
 
 
 def _is_finished(job_file: JobFile, saved: Saved) -> bool:

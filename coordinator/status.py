@@ -55,7 +55,8 @@ def render(summary: Summary, rounds: int | str) -> Group:
     table, devices = Table(box=None, pad_edge=False), summary.devices
     for title in ("device", "board", "state"):
         table.add_column(title, overflow="fold")
-    for title in ("updates", "steps/s", "up", "down", "joules", "\N{DEGREE SIGN}C"):
+    last = "epsilon" if summary.privacy else "\N{DEGREE SIGN}C"
+    for title in ("updates", "steps/s", "up", "down", "joules", last):
         table.add_column(title, justify="right", no_wrap=True)
     for name, device in devices.items():
         state = device.activity if device.state == "online" else ""
@@ -73,7 +74,7 @@ def render(summary: Summary, rounds: int | str) -> Group:
             device.board or "-",
             state or device.state.partition(": ")[0],
             *figures,
-            device.temperature_c or "-",
+            f"{device.epsilon:.3f}" if summary.privacy else device.temperature_c or "-",
         )
         table.add_row(*(Text(str(cell)) for cell in cells))
     notes = [
@@ -92,6 +93,8 @@ def _remarks(device: DeviceSummary) -> str:
         device.state.partition(": ")[2],
         device.slowed and f"slowed, as {device.slowed}",
         Choice(part_size=device.part_size, frozen_layers=device.frozen_layers).economy,
+        f"epsilon {device.epsilon_total or 0:.3f} with its earlier jobs"
+        * (device.epsilon_total not in (None, device.epsilon)),
         f"{device.updates_refused} refused" * bool(device.updates_refused),
         f"its {device.samples:,} samples count as {device.counted_samples:,}"
         * (device.counted_samples < device.samples / 2),
@@ -104,6 +107,8 @@ def _remarks(device: DeviceSummary) -> str:
 def _footnotes(summary: Summary) -> Iterator[str]:
     if any(device.energy_source != "measured" for device in summary.devices.values()):
         yield "* estimated from the board's profile, wholly or in part"
+    if summary.privacy:
+        yield f"epsilon is for each {summary.privacy}, at delta {summary.delta:g}"
     if summary.test_skipped:
         yield f"data.test: skipped {counted(summary.test_skipped)}"
     if summary.best_round:

@@ -12,6 +12,7 @@ from fedling.compiler.fine_tuning import names_matching, prepare_fine_tuning
 from fedling.compiler.loading import load_loss, load_module
 from fedling.compiler.objective import Loss
 from fedling.compiler.pretrained import load_pretrained
+from fedling.compiler.privacy.layers import has_statistics, replace_batch_norms
 from fedling.data.spec import Schema
 from fedling.plan.format import Sample
 
@@ -49,5 +50,7 @@ def load_user_model(job_file: JobFile, sample: Sample, schema: Schema) -> UserMo
     if layers:
         with draws:
             prepare_fine_tuning(module, layers)
+    if job.privacy:
+        replace_batch_norms(module, keep_statistics=bool(layers) or has_statistics(module))
     relative = {os.path.relpath(path, file.parent) for path in named}
     return UserModel(module, loss, sorted({*files, *relative}), draws.independent(module))

@@ -66,10 +66,22 @@ class Workshop:
             return None
         if not path.exists():
             raise DataError(f"{path} does not exist")
+        if self._examples:
+            return None
         stock = self._test_stock(self._job.spec) if self._job.data.format == "arrays" else None
         return (
             stock.sample if stock and (self._job.data.classes or not stock.layout.named) else None
         )
+
+    @cached_property
+    def _examples(self) -> Prepare | None:
+        """What the devices of a private job would otherwise have to tell."""
+        if not (written := self._job.privacy and self._job.privacy.examples):
+            return None
+        if not (path := self._file.resolve(written)).exists():
+            raise DataError(f"privacy.examples: {path} does not exist")
+        census = take_census(stock := stock_of(Source(path), self._job.spec), b"")
+        return Prepare(stock.sample, census.columns, [census])
 
     @property
     def meaning(self) -> bytes:
@@ -137,6 +149,7 @@ class Workshop:
 
     def prepare_for(self, told: Prepare) -> dict[str, bytes]:
         """The anchor set's classes count too, though no device has them yet."""
+        told = self._examples or told
         censuses = list(told.censuses)
         if anchor := self._job.data.anchor:
             stock = stock_of(Source(self._file.resolve(anchor)), self._job.spec)
@@ -149,9 +162,11 @@ class Workshop:
     ) -> dict[str, bytes]:
         """The rows with which a job begins."""
         from coordinator.remedies import remedies_for
+        from fedling.compiler.compile import refuse_statistics
 
         model, plan, weights = self._fit(sample, schema or agreed(self._job, sample, (), ()))
         plan = fitted_to_outputs(plan, censuses)
+        refuse_statistics(model.module, plan.tensors if self._job.privacy else ())
         delta_limit_bytes(self._job, plan.tensors)
         if (precision := self._job.training.precision) != "auto":
             plan = plan.narrowed([precision])

@@ -8,6 +8,7 @@ import click
 
 from fedling.boards import MIN_LIMIT_MIB
 from fedling.command import FILE_OR_FOLDER, FOLDER, Program, root_option
+from fedling.plan.privacy import MAX_DELTA, MAX_EPSILON, MIN_DELTA, MIN_EPSILON, USUAL_DELTA, Budget
 
 if TYPE_CHECKING:
     from edge_agent.home import Home
@@ -37,6 +38,16 @@ def _home(_context: click.Context, _option: click.Parameter, folder: Path | None
     from edge_agent.home import Home
 
     return Home(folder.absolute()) if folder else Home.default()
+
+
+def _privacy_limit(home: "Home", epsilon: float | None, delta: float | None) -> Budget | None:
+    if epsilon is None:
+        if delta:
+            raise click.UsageError("--max-delta goes with --max-epsilon")
+        return home.privacy_limit()
+    if MAX_EPSILON < epsilon < math.inf:
+        raise click.UsageError(f"--max-epsilon is at most {MAX_EPSILON:g}, or inf for no limit")
+    return Budget(epsilon, delta or USUAL_DELTA) if epsilon < math.inf else None
 
 
 state_option = click.option(
@@ -98,6 +109,18 @@ def main() -> None:
     callback=_number,
     help="The most energy above idle in any 24 hours.",
 )
+@click.option(
+    "--max-epsilon",
+    type=click.FloatRange(MIN_EPSILON),
+    callback=_number,
+    help="Take part only in private jobs, up to this epsilon in all. It stays until set to inf.",
+)
+@click.option(
+    "--max-delta",
+    type=click.FloatRange(MIN_DELTA, MAX_DELTA),
+    callback=_number,
+    help=f"The delta of that limit.  [default: {USUAL_DELTA}]",
+)
 @click.option("--power-command", help="A command that prints an outside meter's watts.")
 @state_option
 def join(
@@ -113,6 +136,8 @@ def join(
     monthly: float | None,
     hours: tuple[int, int] | None,
     daily_wh: float | None,
+    max_epsilon: float | None,
+    max_delta: float | None,
     power_command: str | None,
     home: "Home",
 ) -> None:
@@ -141,12 +166,15 @@ def join(
         loader=loader,
         power_command=checked_meter(power_command) if power_command else None,
         manners=Manners(hours, daily_wh),
+        privacy_limit=_privacy_limit(home, max_epsilon, max_delta),
     )
     check_owners_model(membership)
     if loader and not Path(file := split_function(loader, "load")[0]).is_file():
         raise click.ClickException(f"{file} is not a file")
     home.join(membership)
     click.echo(f"Joined as {membership.bundle.name}, on a {membership.profile().name} board.")
+    if limit := membership.privacy_limit:
+        click.echo(f"It takes part only in private jobs, up to {limit}.")
     try:
         click.echo(f"Found {describe_data(home, None)}.")
     except DataError as error:

@@ -48,6 +48,7 @@ def examine(home: Home) -> Iterator[Finding]:
     yield _finding("disk", lambda: _disk(home))
     if membership:
         yield _finding("data", lambda: _data(home, membership))
+        yield _finding("privacy", lambda: home.privacy_spent() or "nothing spent, and no limit")
         yield (broker := _finding("broker", lambda: reach_broker(membership.bundle)))
         if broker.ok:
             yield _finding("coordinator", lambda: check_coordinator(membership.bundle))

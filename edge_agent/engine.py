@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from edge_agent.memory import keep_heap_compact, return_free_memory
-from fedling.errors import FedlingError
+from fedling.errors import Shortage
 from fedling.plan.format import Plan, Precision
 from fedling.plan.memory import need_mib
 from fedling.plan.runtime import VERSION, Resources, has_cuda
-from fedling.plan.trainer import Learner, Trainer
+from fedling.plan.trainer import Learner, PartLearner, Trainer
+from fedling.privacy.trainer import suited_to
 from fedling.protocol.messages import Choice
 
-TorchEngine = Callable[[Plan], Learner]
+TorchEngine = Callable[[Plan], PartLearner]
 
 
 def spare_mib(plan: Plan, precision: Precision, room_mib: int) -> int:
@@ -44,7 +45,8 @@ class Engine:
             if frugal:
                 keep_heap_compact()
             torch = self.torch if choice.engine == "torch" else None
-            self._held = key, torch(plan) if torch else Trainer(plan, precision, resources)
+            learner = torch(plan) if torch else Trainer(plan, precision, resources)
+            self._held = key, suited_to(plan, learner)
         return self._held[1]
 
     def release(self) -> None:
@@ -70,6 +72,6 @@ class Engine:
             timer.cancel()
             if expired.is_set():
                 self._held = None
-                raise FedlingError(
+                raise Shortage(
                     f"the plan's steps ran past {limit_s:g} s: use a smaller model or batch"
                 )

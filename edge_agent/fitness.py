@@ -29,25 +29,26 @@ class Fitness:
         self.calibration = unpack(row, Calibration) if row else None
         self.rests_until_s = -math.inf
         self.ceiling_mib: int | None = None
-        self._spec: DataSpec | None = None
+        self.spec: DataSpec | None = None
         self._surveyed, self._failures, self._review_at_s = False, 0, math.inf
 
-    def survey_due(self, plan: Plan | None, weights: Weights, now_s: float) -> Survey | None:
+    def survey_due(
+        self, job: bytes, plan: Plan | None, weights: Weights, now_s: float
+    ) -> Survey | None:
         if now_s >= self._review_at_s:
             self._surveyed, self.ceiling_mib, self._review_at_s = False, None, math.inf
         self._review_at_s = min(self._review_at_s, now_s + SURVEY_GAP_S)
-        due = not self._surveyed or (plan and weights and not self.calibration)
-        return (
-            Survey(plan, weights, self.calibration, self.ceiling_mib, self._spec) if due else None
-        )
+        if self._surveyed and not (plan and weights and not self.calibration):
+            return None
+        return Survey(plan, weights, self.calibration, self.ceiling_mib, self.spec, job)
 
     def read_by(self, spec: DataSpec | None) -> None:
-        if spec and spec != self._spec:
+        if spec and spec != self.spec:
             self.forget()
-        self._spec = spec
+        self.spec = spec
 
-    def on_surveyed(self, survey: Survey, result: Surveyed) -> None:
-        self._surveyed = survey.plan is not None or survey.spec == self._spec
+    def on_surveyed(self, result: Surveyed) -> None:
+        self._surveyed = True
         self.profile = replace(self.profile, sample=result.sample, problem="")
         if found := result.calibration:
             if found != self.calibration:

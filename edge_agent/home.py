@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edge_agent.guest import Manners
 from fedling.board_files import detect_board
@@ -15,6 +16,9 @@ from fedling.boards import Board
 from fedling.errors import FedlingError
 from fedling.files import locked, write_file
 from fedling.packing import pack, unpack
+from fedling.plan.privacy import USUAL_DELTA, Budget
+from fedling.privacy import ledger
+from fedling.privacy.accountant import epsilon_of
 from fedling.protocol.bundle import Bundle
 from fedling.store import Store, read_rows
 from fedling.transport.cap import LEDGER_FILES, Cap
@@ -37,6 +41,7 @@ class Membership(Struct, frozen=True):
     loader: str | None = None
     power_command: str | None = None
     manners: Manners = Manners()
+    privacy_limit: Budget | None = None
 
     def profile(self) -> Board:
         return self.board or detect_board()
@@ -78,14 +83,21 @@ class Home:
         busy = f"an agent is running in {self.folder}; stop it, then join"
         with locked(self.lock, busy), closing(Store(self.identity, replaceable=True)) as store:
             row = store.load().get(MEMBERSHIP_KEY)
-            # Work done under another name or for another fleet must not be sent as this one's.
-            if row is None or _who(unpack(row, Membership).bundle) != _who(membership.bundle):
+            old = unpack(row, Membership) if row else None
+            # Work done under another name, for another fleet or without a limit must not be sent.
+            stricter = membership.privacy_limit and not (old and old.privacy_limit)
+            if old is None or _who(old.bundle) != _who(membership.bundle) or stricter:
                 self._erase(self.state)
+            ledger.Ledger(self.folder).begin()
             store.commit({MEMBERSHIP_KEY: pack(membership)})
 
     def move_to(self, other: "Home") -> None:
         """Nothing here is erased until all of it is there."""
-        other.join(self.membership())
+        membership, accounts = self.membership(), ledger.Ledger(self.folder).accounts()
+        limit = membership.privacy_limit or other.privacy_limit()
+        other.join(replace(membership, privacy_limit=limit))
+        for job, account in accounts.items():
+            ledger.Ledger(other.folder).book(job, account)
         rows = read_rows(self.state, "")
         with closing(Store(other.state, replaceable=True)) as store:
             store.commit(dict.fromkeys(store.load()) | rows)
@@ -94,6 +106,19 @@ class Home:
         shutil.rmtree(self.cache, ignore_errors=True)
         self._erase(self.identity)
         self._erase(self.state)
+
+    def privacy_limit(self) -> Budget | None:
+        """It outlasts a new join."""
+        row = read_rows(self.identity, MEMBERSHIP_KEY).get(MEMBERSHIP_KEY)
+        return unpack(row, Membership).privacy_limit if row else None
+
+    def privacy_spent(self) -> str:
+        """Empty if nothing is spent or limited. Raises if the ledger is of no use."""
+        accounts, limit = ledger.Ledger(self.folder).accounts(), self.privacy_limit()
+        delta = limit.delta if limit else USUAL_DELTA
+        jobs = f"{len(accounts)} private job{'s' * (len(accounts) != 1)}"
+        spent = f"epsilon {epsilon_of(ledger.total_cost(accounts), delta):.3f} spent in {jobs}"
+        return f"{spent}, of {limit}" if limit else f"{spent}, at delta {delta:g}" * bool(accounts)
 
     def membership(self) -> Membership:
         row = read_rows(self.identity, MEMBERSHIP_KEY).get(MEMBERSHIP_KEY)

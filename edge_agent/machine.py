@@ -75,7 +75,9 @@ class AgentMachine:
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
         self._halted_until_s = self._disk_retry_at_s = self._metered_at_s = -math.inf
         self._serial, self._status_due, self._told_while_sending = 1, True, False
-        self._telling = self._told = (0, profile)
+        self._telling: tuple[int, Profile | None] = 0, profile
+        self._told: tuple[int, Profile | None] = self._telling
+        self._ordered_in = 0
         if self.assignment.progress and not self.holdings.plan:
             self.assignment.abandon()
 
@@ -149,6 +151,7 @@ class AgentMachine:
     def _on_order(self, order: Order) -> None:
         if order.job != self.holdings.job:
             self._change_job(order.job)
+        self._ordered_in = self.uplink.sessions
         self.fitness.read_by(order.spec)
         self.holdings.set_threshold(order.threshold)
         self._holds_last_version = order.finished and order.parcel is None
@@ -192,24 +195,27 @@ class AgentMachine:
         weights, progress = self.holdings.replica.weights, self.assignment.progress
         plan, calibration, own = self.holdings.plan, self.fitness.calibration, self.assignment.own
         version, score = self.holdings.replica.version, self.fitness.profile.score
+        job, ceiling_mib = self.holdings.job, self.fitness.ceiling_mib
         if (
             self._holds_last_version
             and plan
             and weights
             and not (score and score.version == version)
         ):
-            self._work = Assess(plan, weights, own, version, self.fitness.ceiling_mib)
+            self._work = Assess(plan, weights, own, version, ceiling_mib)
         else:
-            self._work = self.fitness.survey_due(plan, weights, now_s)
+            self._work = self.fitness.survey_due(job, plan, weights, now_s)
         if self._work is None and plan and weights and progress and calibration:
             progress = self.assignment.resumed(weights)
-            self._work = Train(plan, calibration, weights, own, progress, self.fitness.ceiling_mib)
+            self._work = Train(plan, calibration, weights, own, progress, ceiling_mib, job)
         if self._work:
             self._effects.work.append(self._work)
 
     def _on_result(self, result: Result, now_s: float) -> None:
         work, self._work = self._work, None
         if work is None or work.plan is not self.holdings.plan or isinstance(result, Postponed):
+            return
+        if isinstance(work, Survey) and work.plan is None and work.asked != self.fitness.spec:
             return
         if isinstance(result, Assessed):
             self.fitness.tell(score=result.score, personal=result.personal)
@@ -222,8 +228,8 @@ class AgentMachine:
         if isinstance(result, Failed):
             self._fail(result.problem, now_s)
         elif isinstance(result, Surveyed):
-            if isinstance(work, Survey) and now_s >= self.fitness.rests_until_s:
-                self.fitness.on_surveyed(work, result)
+            if now_s >= self.fitness.rests_until_s:
+                self.fitness.on_surveyed(result)
         elif self.assignment.progress and self.assignment.progress.task is result.progress.task:
             self._on_trained(result, now_s)
 
@@ -253,10 +259,13 @@ class AgentMachine:
         self._serial, self._status_due = self._serial % 127 + 1, True
 
     def _request(self, now_s: float) -> Request | None:
-        news, heartbeat_s = (
-            (self.uplink.sessions, self.fitness.profile),
-            self.uplink.heard_at_s + HEARTBEAT_S,
+        profile, session = self.fitness.profile, self.uplink.sessions
+        # Until this session has brought an order, the job may have become a private one.
+        news = (
+            session,
+            None if profile.tells_of_samples and session != self._ordered_in else profile,
         )
+        heartbeat_s = self.uplink.heard_at_s + HEARTBEAT_S
         halt_ended = -math.inf < self._halted_until_s <= now_s
         if news != self._telling or halt_ended or (now_s >= heartbeat_s and not self._status_due):
             self._tell()
@@ -274,7 +283,7 @@ class AgentMachine:
     def _status(self, now_s: float) -> Status:
         held, in_hand = self.holdings, self.assignment.round
         self._told_while_sending |= bool(in_hand and not self.assignment.progress)
-        profile = None if self._told == self._telling else self.fitness.profile
+        profile = None if self._told == self._telling else self._telling[1]
         state = held.job, held.plan_digest, held.replica.digest, in_hand
         news = profile, self._meter.temperature_c, round(max(now_s - self._lost_at_s, 0))
         return Status(self._serial, *state, self._meter.usage(), *news)

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from edge_agent.assignment import RESIDUAL_KEY, TASK_KEY
+from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
 from edge_agent.holdings import DOWNLOAD_PREFIX, ERRAND_KEY, PLAN_KEY
 from edge_agent.home import Home
@@ -26,6 +27,7 @@ from fedling.files import locked
 from fedling.loop import Loop
 from fedling.machine import Saved
 from fedling.plan.memory import model_need_mib, modelled_room_mib, need_mib
+from fedling.privacy.ledger import Ledger
 from fedling.protocol.messages import Profile
 from fedling.protocol.signed_plan import open_plan
 from fedling.protocol.topics import Topics
@@ -63,7 +65,8 @@ def run_agent(home: Home, pace: Pace) -> None:
         profile, stopping = Profile(board.name, pace.emulated), threading.Event()
         watch, shelf = Watch(membership, meter, pace), Shelf(home.cache, source_of(membership))
         watch.start(stopping)
-        workshop = Workshop(shelf, room_mib, pace, engine, stopping, lambda: watch.guest.restraint)
+        means = room_mib, pace, engine, Discretion(Ledger(home.folder), membership.privacy_limit)
+        workshop = Workshop(shelf, *means, stopping, lambda: watch.guest.restraint)
 
         def build(saved: Saved) -> AgentMachine:
             return AgentMachine(bundle, profile, watch.guest.restraint, meter, os.urandom, saved)

@@ -7,6 +7,7 @@ from edge_agent.machine import TROUBLE_KEY
 from edge_agent.meter import USAGE_KEY
 from edge_agent.replica import MODEL_PREFIX
 from edge_agent.work import Calibration
+from fedling.errors import PrivacyError
 from fedling.files import is_locked
 from fedling.machine import rows_under
 from fedling.packing import pack, unpack
@@ -49,6 +50,15 @@ def describe(home: Home) -> dict[str, str]:
     if cap := home.cap():
         uses = ((p, used / 1e6, membership.cap_bytes[p] / 1e6) for p, used in cap.used().items())
         lines["cap"] = "; ".join(f"{used:.2f} of {most:g} MB {p}" for p, used, most in uses)
+    if privacy := _privacy(home):
+        lines["privacy"] = privacy
     if running and rows.get(TROUBLE_KEY):
         lines["trouble"] = rows[TROUBLE_KEY].decode()
     return lines
+
+
+def _privacy(home: Home) -> str:
+    try:
+        return home.privacy_spent()
+    except PrivacyError as error:
+        return str(error)

@@ -16,6 +16,7 @@ from edge_agent.work import Progress, Restraint, Tally, Train
 from fedling.data.lessons import Lessons
 from fedling.plan.format import Array, Weights
 from fedling.plan.trainer import Guidance, Learner
+from fedling.privacy.randomness import poisson_sample, secret_generator
 from fedling.protocol.messages import Score
 
 SLICE_S = 5.0
@@ -71,7 +72,7 @@ class Slice:
         tally = replace(
             tally,
             steps=steps,
-            samples=len(self.lessons.data.train),
+            samples=tally.dose.samples if tally.dose else len(self.lessons.data.train),
             loss_sum=tally.loss_sum + loss_sum,
             train_s=tally.train_s + took_s,
         )
@@ -91,20 +92,22 @@ class Slice:
         learner = self.engine.trainer(work.plan, found.precision, found.choice, self.room_mib)
         # A stronger pull would overshoot in a single step.
         pull = min(pull, 1 / (work.progress.task.learning_rate or 1))
-        guidance = Guidance(work.published, pull, offsets)
+        guidance, dose = Guidance(work.published, pull, offsets), work.progress.tally.dose
+        guidance = replace(guidance, noise=dose.noise) if dose else guidance
         learner.load(work.published | start, work.progress.optimizer or None, guidance)
         return learner
 
     def _steps(self, learner: Learner, steps: int) -> tuple[int, float, float]:
         """Returns the count of steps so far, and this slice's sum of losses and time."""
         plan, task, pace = self.work.plan, self.work.progress.task, self.pace
-        samples, loss_sum, began_s = len(self.lessons.data.train), 0.0, pace.now_s()
-        for rows in batches(samples, plan.recipe.batch_size, task.seed, steps):
-            started_s, rng = pace.now_s(), np.random.default_rng([task.seed, 1, steps])
-            x, y = self.lessons.batch(rows, rng)
-            features, computed = self.cache.get(rows, x, learner) if self.cache else ([], len(x))
+        loss_sum, began_s = 0.0, pace.now_s()
+        for rows, rng in self._draws(steps):
+            started_s, (x, y) = pace.now_s(), self.lessons.batch(rows, rng)
+            cache = self.cache if len(rows) else None
+            features, computed = cache.get(rows, x, learner) if cache else ([], len(x))
             loss_sum += learner.step(x, y, task.learning_rate, rng, features)
-            pace.after_step(plan.step_flops + plan.feature_flops * computed / len(x), started_s)
+            front_flops = plan.feature_flops * computed / max(len(x), 1)
+            pace.after_step(plan.step_flops + front_flops, started_s)
             if self.restraint().slowed:
                 self.stopping.wait(pace.now_s() - started_s)
             steps, took_s = steps + 1, pace.now_s() - began_s
@@ -112,6 +115,16 @@ class Slice:
             if steps >= task.steps or took_s >= SLICE_S or interrupted:
                 break
         return steps, loss_sum, took_s
+
+    def _draws(self, first_step: int) -> Iterator[tuple[Array, np.random.Generator]]:
+        """Each step's rows, and its luck. No seed reaches those of a private step."""
+        samples, recipe = len(self.lessons.data.train), self.work.plan.recipe
+        seed, dose = self.work.progress.task.seed, self.work.progress.tally.dose
+        while dose:
+            yield poisson_sample(samples, dose.rate), secret_generator()
+        rows = batches(samples, recipe.batch_size, seed, first_step)
+        for step, batch in enumerate(rows, first_step):
+            yield batch, np.random.default_rng([seed, 1, step])
 
 
 def batches(samples: int, batch_size: int, seed: int, first_step: int) -> Iterator[Array]:

@@ -6,7 +6,8 @@ from edge_agent.own_model import OwnModel
 from fedling.data.spec import DataSpec
 from fedling.machine import Event, Work
 from fedling.plan.format import Plan, Precision, Sample, Weights
-from fedling.protocol.messages import Census, Choice, Score, Task
+from fedling.privacy.allowance import Dose
+from fedling.protocol.messages import Census, Choice, Score, Spending, Task
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tally:
     score: Score | None = None
     personal: Score | None = None
     personal_steps: int = 0
+    dose: Dose | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -59,12 +61,13 @@ class Findings:
 
     skipped: dict[str, int] = field(default_factory=dict)
     census: Census | None = None
+    spending: Spending | None = None
 
 
 @dataclass(frozen=True)
 class Survey(Work):
-    """Read the data, once a plan or a `spec` says how. With a plan, check the data against it
-    and time its variants if need be.
+    """Read the data, once a plan or what is `asked` says how. With a plan, check the data against
+    it and time its variants if need be.
 
     `ceiling_mib` is the most memory to count on, where a plan has proved too large.
     """
@@ -73,7 +76,8 @@ class Survey(Work):
     weights: Weights
     calibration: Calibration | None
     ceiling_mib: int | None = None
-    spec: DataSpec | None = None
+    asked: DataSpec | None = None
+    job: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,7 @@ class Train(Work):
     own: OwnModel
     progress: Progress
     ceiling_mib: int | None
+    job: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from edge_agent.assessment import NO_ROOM, assess
+from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine, spare_mib
 from edge_agent.features import FeatureCache
 from edge_agent.library import Library, StillReading
@@ -22,21 +23,24 @@ from edge_agent.work import (
     Failed,
     Findings,
     Postponed,
+    Progress,
     Restraint,
     Survey,
     Surveyed,
     Train,
     Trained,
 )
-from fedling.data.census import checked, take_census
+from fedling.data.census import checked, public_sample, take_census
 from fedling.data.dataset import Dataset
 from fedling.data.lessons import Lessons
 from fedling.data.shelf import Shelf
-from fedling.errors import OUT_OF_MEMORY, FedlingError
+from fedling.data.spec import DataSpec, counted
+from fedling.errors import OUT_OF_MEMORY, FedlingError, PrivacyError, Shortage
 from fedling.machine import Event, Work
 from fedling.packing import digest, pack
-from fedling.plan.format import Plan
+from fedling.plan.format import Array, Plan
 from fedling.plan.memory import READER_MIB, need_mib, rounded_room_mib, scoring_need_mib
+from fedling.privacy.allowance import Allowance
 from fedling.protocol.messages import Census, Score
 
 WORK_LIMIT_S = 600.0
@@ -52,6 +56,7 @@ class Workshop:
         gauge: Callable[[], int],
         pace: Pace,
         engine: Engine,
+        discretion: Discretion,
         stopping: threading.Event,
         restraint: Callable[[], Restraint] = Restraint,
     ) -> None:
@@ -62,6 +67,7 @@ class Workshop:
         self._findings, self._restraint = Findings(), restraint
         self._cache: FeatureCache | None = None
         self._lessons: Lessons | None = None
+        self._discretion, self._refused = discretion, False
 
     def perform(self, work: Work) -> Event:
         assert isinstance(work, Chore)
@@ -77,20 +83,23 @@ class Workshop:
         except StillReading:
             result = Postponed()
         except (FedlingError, OSError) as error:
-            result = self._failed(str(error), work)
-        except MemoryError:
-            result = self._failed(OUT_OF_MEMORY, work)
+            result = self._failed(error, str(error), work)
+        except MemoryError as error:
+            result = self._failed(error, OUT_OF_MEMORY, work)
         except Exception as error:
             # Nobody can reach the board, so the agent outlives even a fault of its own.
             log.exception("training failed")
-            result = self._failed(
-                f"training failed with {type(error).__name__}: see the agent's log", work
-            )
+            text = f"training failed with {type(error).__name__}: see the agent's log"
+            result = self._failed(error, text, work)
         self._engine.release()
         return result
 
-    def _failed(self, problem: str, work: Chore) -> Failed:
-        self._cache = None
+    def _failed(self, error: Exception, text: str, work: Chore) -> Failed:
+        self._cache, self._refused = None, isinstance(error, PrivacyError)
+        asked = work.asked if isinstance(work, Survey) else None
+        problem = self._discretion.problem(
+            error, text, work.plan.schema.spec if work.plan else asked
+        )
         return Failed(problem, self._room_for(work), self._findings)
 
     def _room_for(self, work: Chore) -> int:
@@ -100,21 +109,34 @@ class Workshop:
 
     def _dataset(self, plan: Plan, room_mib: int, afresh: bool = True) -> Dataset:
         """Within a task, the samples stay as they were."""
+        self._findings = Findings()
+        self._discretion.admit(plan.schema.spec, plan)
         data = self._data if self._data and self._data.plan is plan else None
         if data is None or afresh:
-            self._findings = Findings()
             stock = self._library.stock(plan.schema.spec)
             if data is None or data.stock is not stock:
                 self._data = self._cache = self._lessons = None
                 data = self._data = Dataset(stock, plan)
-        unscored = (
-            {NO_ROOM: len(data.held)} if data.held and scoring_need_mib(plan) > room_mib else {}
-        )
-        unknown = dict.fromkeys(data.unknown_classes, 0)
-        census = checked(Census(classes=unknown)) if unknown else None
-        self._findings = Findings(data.skipped | unscored, census)
+        if plan.schema.spec.private:
+            self._discretion.note(f"skipped {counted(data.skipped)}" * bool(data.skipped))
+        else:
+            self._findings = _findings_of(data, room_mib)
         data.require(data.train)
         return data
+
+    def _tell_spending(self, allowance: Allowance) -> None:
+        self._findings = replace(self._findings, spending=allowance.spending())
+
+    def _first_look(self, spec: DataSpec | None, room_mib: int) -> Surveyed:
+        self._findings = Findings()
+        if spec is None:
+            return Surveyed(None, None, room_mib)
+        self._discretion.admit(spec, None)
+        stock, asked = self._library.stock(spec), digest(pack(spec))
+        if spec.private:
+            return Surveyed(public_sample(spec, stock), None, room_mib, Findings({}, Census(asked)))
+        findings = Findings(stock.skipped, take_census(stock, asked))
+        return Surveyed(stock.sample, None, room_mib, findings)
 
     def _survey(self, work: Survey) -> Surveyed:
         before_mib, self._room_mib = self._room_for(work), self._gauge()
@@ -122,22 +144,23 @@ class Workshop:
         if not work.calibration or room_mib < before_mib:
             self._cache = None
         if plan is None:
-            self._findings = Findings()
-            if work.spec is None:
-                return Surveyed(None, None, room_mib)
-            stock = self._library.stock(work.spec)
-            census = take_census(stock, digest(pack(work.spec)))
-            return Surveyed(stock.sample, None, room_mib, Findings(stock.skipped, census))
+            return self._first_look(work.asked, room_mib)
         data, found = self._dataset(plan, room_mib), work.calibration
+        if allowance := self._discretion.allowance(work.job, plan):
+            self._tell_spending(allowance)
+            # A spent budget is no problem until a task is refused for it.
+            if self._refused:
+                allowance.check()
+        self._refused = False
         _check_room(need_mib(plan), room_mib)
         current = found and found.equipment == self._engine.equipment
         if not work.weights:
             found = None
         elif not (found and current and need_mib(plan, found.precision) <= room_mib):
-            batch = data.train[np.arange(min(plan.recipe.batch_size, len(data.train)))]
-            trials = Trials(self._engine, plan, room_mib, work.weights, batch.x, batch.y)
+            trials = Trials(self._engine, plan, room_mib, work.weights, *_trial_batch(data))
             found = trials.calibrate(self._pace)
-        return Surveyed(data.stock.sample, found, room_mib, self._findings)
+        sample = plan.data_sample if plan.schema.spec.private else data.stock.sample
+        return Surveyed(sample, found, room_mib, self._findings)
 
     def _last_scores(self, work: Assess) -> Assessed:
         """The coordinator waits for it, so even a device without data gives one."""
@@ -158,14 +181,45 @@ class Workshop:
         lessons = self._lessons = self._lessons or Lessons(data)
         if plan.features and lessons.repeat and not self._cache:
             self._cache = FeatureCache(len(data.train), spare_mib(plan, precision, room_mib))
+        if allowance := self._discretion.allowance(work.job, plan):
+            self._tell_spending(allowance)
+            work = replace(work, progress=_dosed(work, allowance, len(data.train)))
         means = self._engine, self._pace, self._stopping, self._restraint
         progress, own = Slice(work, lessons, self._cache, room_mib, *means).run()
+        if allowance and progress.complete:
+            assert progress.tally.dose
+            allowance.charge(progress.task, progress.tally.dose)
+            self._tell_spending(allowance)
         return Trained(progress, self._findings, own)
+
+
+def _findings_of(data: Dataset, room_mib: int) -> Findings:
+    unscored = len(data.held) * (scoring_need_mib(data.plan) > room_mib)
+    unknown = dict.fromkeys(data.unknown_classes, 0)
+    census = checked(Census(classes=unknown)) if unknown else None
+    return Findings(data.skipped | ({NO_ROOM: unscored} if unscored else {}), census)
+
+
+def _trial_batch(data: Dataset) -> tuple[Array, Array]:
+    """Trials compare losses, and their outcome is told. So under privacy they run on zeros."""
+    size = data.plan.recipe.batch_size
+    if data.plan.recipe.privacy:
+        batch = data.train[np.zeros(size, np.int64)]
+        return np.zeros_like(batch.x), np.zeros_like(batch.y)
+    batch = data.train[np.arange(min(size, len(data.train)))]
+    return batch.x, batch.y
+
+
+def _dosed(work: Train, allowance: Allowance, samples: int) -> Progress:
+    """A task keeps the dose with which it began."""
+    done = work.progress
+    dose = done.tally.dose or allowance.dose(done.task, samples, work.plan.recipe.batch_size)
+    return replace(done, tally=replace(done.tally, dose=dose))
 
 
 def _check_room(need_mib: int, room_mib: int) -> None:
     if need_mib > room_mib:
-        raise FedlingError(
+        raise Shortage(
             f"too little memory: the plan needs {need_mib} MiB, and {room_mib} are left beside "
             "the agent, its data and other programs; if no smaller plan follows, use a smaller "
             "model, or freeze most of it with fine_tune"

@@ -11,5 +11,13 @@ class FormatError(FedlingError):
     """Bytes from the link or the disk that are not what they claim to be."""
 
 
+class PrivacyError(FedlingError):
+    """Privacy forbids going on. The message tells nothing of any sample."""
+
+
+class Shortage(FedlingError):
+    """A device lacks the memory or the speed. The message tells nothing of any sample."""
+
+
 class StorageError(FedlingError):
     """The disk took no write, or a state file cannot be used."""

@@ -17,8 +17,8 @@ def split_rows(labels: Array, devices: int, split: str, seed: int) -> list[Array
     if split == "iid" or kind == "features":
         return np.array_split(rng.permutation(len(labels)), devices)
     if kind == "quantity":
-        shares = rng.dirichlet([_positive(argument, split)] * devices)
-        sizes = 1 + rng.multinomial(len(labels) - devices, shares)
+        chances = rng.dirichlet([_positive(argument, split)] * devices)
+        sizes = 1 + rng.multinomial(len(labels) - devices, chances)
         return np.split(rng.permutation(len(labels)), np.cumsum(sizes)[:-1])
     if kind not in ("dirichlet", "classes") and split != "disjoint":
         raise FedlingError(

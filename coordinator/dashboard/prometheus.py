@@ -28,6 +28,7 @@ _FAMILIES = {
     "device_steps_per_second": "Its latest speed.",
     "device_staleness_rounds": "How late its last update was.",
     "device_temperature_celsius": "Its latest temperature.",
+    "device_epsilon": "The privacy that it has spent in this job.",
     "device_skipped": "What it skipped of its data.",
 }
 
@@ -83,6 +84,7 @@ def _device_samples(device: DeviceSummary) -> Iterator[_Sample]:
     yield "updates_total", {"outcome": "left_out"}, device.updates_left_out
     yield "suspect", {}, int(bool(device.suspect))
     yield "delay_seconds_total", {}, device.delay_s
+    yield "epsilon", {}, device.epsilon
     yield "steps_per_second", {}, device.steps_per_s
     yield "staleness_rounds", {}, device.staleness
     yield "temperature_celsius", {}, device.temperature_c

@@ -72,7 +72,8 @@ def from_numbers(numbers: Numbers, spec: TensorSpec) -> Array:
         return np.zeros(spec.shape, np.float32)
     if form == SHORT_FLOATS:
         sizes = ((np.abs(body) + head[0]).astype(np.uint32) << DROPPED_BITS).view(np.float32)
-        return np.where(body, np.copysign(sizes, body, dtype=np.float32), 0).reshape(spec.shape)
+        signed: Array = np.where(body, np.copysign(sizes, body, dtype=np.float32), 0)
+        return signed.reshape(spec.shape)
     if abs(head[0]) > MAX_STEP_CODE:
         raise FormatError(f"malformed: {spec.name} has an impossible step")
     counts = body.astype(np.float32) if form == DENSE else _product(head[1:], body, spec)

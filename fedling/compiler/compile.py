@@ -1,5 +1,7 @@
 """Compiles a torch module into a plan: probe it, trace it, lower the traces, check the result."""
 
+from collections.abc import Iterable
+
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -49,9 +51,16 @@ def _build(module: nn.Module, recipe: Recipe, loss: Loss | None) -> Plan:
         _spec(module, name, tensor, ports.tensor(i) + ports.NEXT in trace.outputs)
         for i, (name, tensor) in enumerate(named_tensors(module).items())
     )
+    refuse_statistics(module, tensors if recipe.privacy else ())
     plan = with_steps(module, replace(plan, tensors=tensors), loss, trace)
     evaluations = (_evaluate(module, recipe, count) for count in TRACED_BATCH_SIZES)
     return replace(plan, evaluation=lower_evaluation(*evaluations))
+
+
+def refuse_statistics(module: nn.Module, tensors: Iterable[TensorSpec]) -> None:
+    for spec in (spec for spec in tensors if spec.role not in ("weight", "frozen")):
+        reason = f"gathers {spec.name!r} from its samples, which privacy cannot protect"
+        raise refusal(owner(module, spec.name), f"{reason}; use GroupNorm or LayerNorm")
 
 
 def _evaluate(module: nn.Module, recipe: Recipe, count: int) -> Trace:

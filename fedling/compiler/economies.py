@@ -9,12 +9,10 @@ from itertools import chain
 
 from msgspec.structs import replace
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from fedling.compiler.eager import materialize, refusing
 from fedling.compiler.objective import Loss
 from fedling.compiler.steps import trace_step, with_steps
-from fedling.compiler.trace import Ref
 from fedling.compiler.verify import verify_step
 from fedling.plan import ports
 from fedling.plan.format import Economy, Plan
@@ -65,10 +63,8 @@ class Economies:
 
     @cached_property
     def _part_sizes(self) -> list[int | None]:
-        size, least = (
-            self._plan.recipe.batch_size,
-            MIN_STATISTICS_PART if self._has_statistics else 2,
-        )
+        size = self._plan.recipe.largest_part
+        least = MIN_STATISTICS_PART if self._has_statistics else 2
         sizes: list[int | None] = [None]
         while (size := -(-size // 2)) >= least:
             sizes.append(size)
@@ -80,8 +76,7 @@ class Economies:
         trace, trained = trace_step(self._module, self._plan, self._loss), self._plan.trained
         positions = {trace.inputs[ports.tensor(i)]: i for i in trained}
         owners = {i: spec.name.rpartition(".")[0] for i, spec in trained.items()}
-        leaves = tree_leaves([(call.args, call.kwargs) for call in trace.calls])
-        met = [positions[leaf] for leaf in leaves if isinstance(leaf, Ref) and leaf in positions]
+        met = [positions[ref] for call in trace.calls for ref in call.operands if ref in positions]
         layers = list(dict.fromkeys(owners[i] for i in met if i in trace.gradients))
         counts = {round((len(layers) - 1) * cut / MAX_CUTS) for cut in range(MAX_CUTS + 1)}
         return [tuple(i for i in trained if owners[i] in layers[:n]) for n in sorted(counts)]

@@ -3,8 +3,6 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from torch.utils._pytree import tree_leaves
-
 from fedling.compiler.lowering.calls import needed_calls
 from fedling.compiler.lowering.flops import count_flops
 from fedling.compiler.trace import Call, Ref, Trace
@@ -22,7 +20,7 @@ def split_front(trace: Trace, frozen: Container[str]) -> tuple[Trace, Trace] | N
     makers: dict[Ref, Call] = {}  # of the values that depend on x and on nothing that moves
     wanted: list[Ref] = []
     for call in calls:
-        results, operands = [ref for ref in call.results if ref], _operands(call)
+        results, operands = [ref for ref in call.results if ref], call.operands
         if not moving.isdisjoint(operands):
             moving.update(results)
             wanted += operands
@@ -50,12 +48,8 @@ def _row_values(wanted: list[Ref], makers: dict[Ref, Call], rows: int) -> list[R
         if plain and ref.shape[:1] == (rows,):
             features.append(ref)
         else:
-            wanted += _operands(call)
+            wanted += call.operands
     return features
-
-
-def _operands(call: Call) -> list[Ref]:
-    return [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Ref)]
 
 
 _VIEWS = frozenset({"t", "transpose", "permute", "expand", "detach", "unsqueeze", "alias"})

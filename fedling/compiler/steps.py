@@ -15,7 +15,10 @@ from fedling.compiler.lowering.footprint import footprint_bytes
 from fedling.compiler.lowering.rules import RULES
 from fedling.compiler.lowering.step import lower_step, lower_update
 from fedling.compiler.objective import Loss
-from fedling.compiler.trace import Trace
+from fedling.compiler.privacy.batch_axes import BatchAxis, find_batch_axes
+from fedling.compiler.privacy.layers import projections_of
+from fedling.compiler.privacy.rewrite import clipped_trace, with_safe_lookups
+from fedling.compiler.trace import Ref, Trace
 from fedling.compiler.tracing.passes import trace_training
 from fedling.compiler.verify import current_weights
 from fedling.plan import ports
@@ -30,31 +33,43 @@ def trace_step(module: nn.Module, plan: Plan, loss: Loss | None) -> Trace:
     y = eager.random_targets(plan.recipe, plan.output_shape, plan.part_size)
     offsets = torch.zeros(plan.output_shape) if plan.recipe.label_aware else None
     with eager.restoring(module), holding(module, plan.economy.held):
-        return trace_training(module, x, y, plan.recipe.task, loss, RULES, offsets)
+        trace = trace_training(module, x, y, plan.recipe.task, loss, RULES, offsets)
+    return with_safe_lookups(trace) if plan.recipe.privacy else trace
 
 
 def with_steps(module: nn.Module, plan: Plan, loss: Loss | None, trace: Trace) -> Plan:
     """`trace` is the plan's `trace_step`. A frozen front is traced again, at its own size."""
     frozen = {ports.tensor(i) for i, spec in enumerate(plan.tensors) if spec.role == "frozen"}
+    axes: dict[Ref, BatchAxis] = {}
+    if privacy := plan.recipe.privacy:
+        plan = replace(plan, projections=projections_of(module, privacy, trace.gradients))
+        axes = find_batch_axes(trace, trace_step(module, _sized(plan, plan.part_size + 1), loss))
     if halves := split_front(trace, frozen):
-        small = replace(plan, economy=replace(plan.economy, part_size=plan.front_size))
-        front, _ = split_front(trace_step(module, small, loss), frozen) or (None, None)
+        small = trace_step(module, _sized(plan, plan.front_size), loss)
+        front, _ = split_front(small, frozen) or (None, None)
         if front and _row_shapes(front) == _row_shapes(halves[0]):
-            split = _lowered(plan, front, halves[1])
+            split = _lowered(plan, front, halves[1], axes)
             if _front_keeps_rows(split, current_weights(module)):
                 return split
-    return _lowered(plan, None, trace)
+    return _lowered(plan, None, trace, axes)
+
+
+def _sized(plan: Plan, part_size: int) -> Plan:
+    return replace(plan, economy=replace(plan.economy, part_size=part_size))
 
 
 def _row_shapes(front: Trace) -> list[tuple[int, ...]]:
     return [ref.shape[1:] for ref in front.outputs.values()]
 
 
-def _lowered(plan: Plan, front: Trace | None, rest: Trace) -> Plan:
-    in_parts = plan.economy.part_size is not None
-    steps = {p: lower_step(rest, p, None if in_parts else plan.recipe) for p in _PRECISIONS}
-    features = {p: lower_step(front, p, None) for p in _PRECISIONS} if front else {}
+def _lowered(plan: Plan, front: Trace | None, rest: Trace, axes: dict[Ref, BatchAxis]) -> Plan:
+    in_parts, precisions = bool(plan.economy.part_size or plan.recipe.privacy), _PRECISIONS
     update = lower_update(rest, plan.recipe) if in_parts else b""
+    if plan.recipe.privacy:
+        # An int8 scale is shared by the batch, and would let one sample change the others.
+        rest, precisions = clipped_trace(rest, axes, plan), ("float32",)
+    steps = {p: lower_step(rest, p, None if in_parts else plan.recipe) for p in precisions}
+    features = {p: lower_step(front, p, None) for p in precisions} if front else {}
     size = plan.recipe.batch_size
     # A batch's features are held while the step runs, and may be joined from several runs.
     row_bytes = sum(8 * prod(ref.shape[1:]) for ref in front.outputs.values()) if front else 0
@@ -68,7 +83,7 @@ def _lowered(plan: Plan, front: Trace | None, rest: Trace) -> Plan:
         feature_flops=size * count_flops(front) // plan.front_size if front else 0,
         graph_bytes={
             p: footprint_bytes(steps[p], features.get(p, b""), update) + size * row_bytes
-            for p in _PRECISIONS
+            for p in precisions
         },
     )
 

@@ -8,6 +8,7 @@ from fedling.compiler.eager import materialize, refusing
 from fedling.compiler.errors import CompileError
 from fedling.compiler.fine_tuning import prepare_fine_tuning
 from fedling.compiler.loading import load_loss, load_module
+from fedling.compiler.privacy.layers import replace_batch_norms
 from fedling.compiler.torch_trainer import TorchTrainer
 from fedling.compiler.tracing.passes import named_tensors
 from fedling.compiler.verify import verify_step
@@ -42,6 +43,8 @@ class TorchEngine:
         loss = load_loss(*self._loss) if self._loss else None
         if plan.recipe.fine_tuning:
             prepare_fine_tuning(module, plan.recipe.fine_tuning)
+        if plan.schema.spec.private:
+            replace_batch_norms(module, any(s.name.endswith("running_var") for s in plan.tensors))
         with refusing(module):
             materialize(module, plan.recipe.sample)
             own = [(name, tuple(t.shape)) for name, t in named_tensors(module).items()]

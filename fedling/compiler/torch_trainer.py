@@ -1,26 +1,32 @@
 """A plan's step in eager torch. It judges the compiler, and trains on a device that has torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedling.compiler import eager
 from fedling.compiler.freezing import holding
 from fedling.compiler.objective import Loss, sample_losses
+from fedling.compiler.privacy.clipping import clipped_sums
+from fedling.compiler.privacy.forms import Stored
+from fedling.compiler.tracing.layers import first_output
 from fedling.compiler.tracing.noise import GivenNoise
 from fedling.compiler.tracing.passes import named_tensors
 from fedling.errors import FedlingError
-from fedling.plan.batches import parts
+from fedling.packing import digest
+from fedling.plan import ports
+from fedling.plan.batches import Part, parts
 from fedling.plan.binding import checked_tensors
-from fedling.plan.format import Array, Plan, Weights
+from fedling.plan.format import Array, Noise, Plan, Weights
 from fedling.plan.slots import optimizer_slots
-from fedling.plan.trainer import Draw, Guidance, Learner
+from fedling.plan.trainer import Draw, Guidance, PartLearner
 
 
-class TorchTrainer(Learner):
+class TorchTrainer(PartLearner):
     """Trains the module in place, on the device that holds it."""
 
     def __init__(self, plan: Plan, module: nn.Module, loss: Loss | None) -> None:
@@ -66,8 +72,7 @@ class TorchTrainer(Learner):
         return self.step_with_noise(x, y, learning_rate, None)
 
     def step_with_noise(self, x: Array, y: Array, learning_rate: float, draw: Draw | None) -> float:
-        if self._cancelled:
-            raise FedlingError("the step was cancelled")
+        self._check_alive()
         recipe, total = self._plan.recipe, 0.0
         noise = GivenNoise(lambda spec: self._tensor(draw(spec))) if draw else nullcontext()
         self._optimizer.zero_grad()
@@ -81,6 +86,74 @@ class TorchTrainer(Learner):
                 loss = (losses * self._tensor(part.shares)).sum()
                 torch.autograd.backward(loss)
                 total += loss.item()
+        self._optimize(learning_rate)
+        return total
+
+    def run_part(
+        self,
+        x: Array,
+        part: Part,
+        given: Mapping[str, Array],
+        draw: Draw,
+        features: Sequence[Array] = (),
+    ) -> dict[str, Array]:
+        """Of a private plan. Each sample passes through the model by itself. On a GPU they all do
+        so at once, with noise from torch's generator, which `draw` seeds."""
+        self._check_alive()
+        plan, at_once = self._plan, self._device.type != "cpu"
+        assert plan.recipe.privacy
+        names = {each.position: plan.tensors[each.position].name for each in plan.projections}
+        weights = {name: self._trained[name] for name in names.values()}
+        rows = [self._tensor(each) for each in (x[part.rows], part.targets, part.shares)]
+        with holding(self._module.train(), plan.economy.held):
+            found = (self._at_once if at_once else self._in_turn)(weights, rows, draw)
+        forms = {position: Stored(found[name]) for position, name in names.items()}
+        inputs = {port: self._tensor(array) for port, array in given.items()}
+        inputs[ports.SHARES] = rows[2]
+        sums = clipped_sums(forms, plan.projections, inputs, plan.recipe.privacy.clip_norm)
+        return {port: total.numpy(force=True) for port, total in sums.items()}
+
+    def descend(self, gradients: Mapping[str, Array], learning_rate: float) -> None:
+        for position, spec in self._plan.trained.items():
+            if (gradient := gradients.get(ports.gradient(position))) is not None:
+                self._trained[spec.name].grad = self._tensor(gradient)
+        self._optimize(learning_rate)
+
+    def _in_turn(
+        self, weights: dict[str, Tensor], rows: list[Tensor], draw: Draw
+    ) -> dict[str, Tensor]:
+        found = []
+        for x, y, share in zip(*rows, strict=True):
+            # As a pair, since a stray squeeze() breaks torch on a lone sample.
+            with GivenNoise(lambda spec: self._tensor(draw(spec))):
+                loss = self._first_loss(eager.run(self._module, torch.stack([x, x])), y)
+            gradients = torch.autograd.grad(share * loss, list(weights.values()))
+            found.append([gradient.to_dense() for gradient in gradients])
+        return dict(zip(weights, map(torch.stack, zip(*found, strict=True)), strict=True))
+
+    def _at_once(
+        self, weights: dict[str, Tensor], rows: list[Tensor], draw: Draw
+    ) -> dict[str, Tensor]:
+        def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor, share: Tensor) -> Tensor:
+            output = torch.func.functional_call(self._module, weights, (x[None],))
+            return share * self._first_loss(first_output(output), y)
+
+        torch.manual_seed(int.from_bytes(digest(draw(Noise((8,), "uniform")).data), "little"))
+        each = torch.vmap(torch.func.grad(loss), (None, 0, 0, 0), randomness="different")
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+            found: dict[str, Tensor] = each({n: w.detach() for n, w in weights.items()}, *rows)
+        return found
+
+    def _first_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        first = outputs.reshape(-1, *self._plan.output_shape)[:1]
+        return sample_losses(first, y[None], self._plan.recipe.task, self._loss)[0]
+
+    def _check_alive(self) -> None:
+        if self._cancelled:
+            raise FedlingError("the step was cancelled")
+
+    def _optimize(self, learning_rate: float) -> None:
+        recipe = self._plan.recipe
         for weight in self._trained.values():
             weight.grad = None if weight.grad is None else weight.grad.to_dense()
         if recipe.clip_norm:
@@ -91,7 +164,6 @@ class TorchTrainer(Learner):
         self._optimizer.param_groups[0]["lr"] = learning_rate
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return total
 
     def weights(self) -> Weights:
         tensors = named_tensors(self._module)

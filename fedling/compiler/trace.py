@@ -1,5 +1,6 @@
 """A trace: what torch computed, as a list of calls without side effects."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,18 @@ class Call:
     kwargs: dict[str, Any]
     results: tuple[Ref | None, ...]
     layer: str
+
+    @property
+    def operands(self) -> list[Ref]:
+        return list(_refs_in((self.args, self.kwargs)))
+
+
+def _refs_in(arguments: Any) -> Iterator[Ref]:
+    if isinstance(arguments, Ref):
+        yield arguments
+    elif isinstance(arguments, dict | list | tuple):
+        for item in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _refs_in(item)
 
 
 @dataclass(frozen=True)

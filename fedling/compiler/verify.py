@@ -1,5 +1,6 @@
 """Compares a compiled plan with eager torch, on samples that the tracer never saw."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,9 +16,12 @@ from fedling.compiler.objective import Loss
 from fedling.compiler.torch_trainer import TorchTrainer
 from fedling.compiler.tracing.layers import describe, owner
 from fedling.compiler.tracing.passes import named_tensors
+from fedling.plan import ports
+from fedling.plan.batches import Part
 from fedling.plan.format import Array, Noise, Plan, Weights
 from fedling.plan.predictor import Predictor
 from fedling.plan.trainer import Trainer, draw
+from fedling.privacy.projection import carriers_of, masks_of, released_shapes
 
 _TOLERANCE = 5e-3
 # Rounding can push a value across a ReLU's kink. In a small model that seldom happens twice.
@@ -26,6 +30,8 @@ _ATTEMPTS = 2
 _SHAKE, _LOOSEST_TOLERANCE = 1e-5, 0.2
 # A long step keeps the gradient's digits when it is read back from the change in the weights.
 _LEARNING_RATE = 2.0**20
+
+_PRIVATE_SAMPLES = 6
 
 _Trainers = tuple[Trainer, TorchTrainer]
 
@@ -52,7 +58,8 @@ def current_weights(module: nn.Module) -> Weights:
 
 def verify(module: nn.Module, plan: Plan, loss: Loss | None) -> None:
     """Raises `CompileError` unless the float32 step and the evaluation graph match torch."""
-    Trainer(plan, "int8")  # its results differ by design, but it must load
+    if "int8" in plan.steps:
+        Trainer(plan, "int8")  # its results differ by design, but it must load
     verify_step(module, plan, loss)
     with eager.restoring(module):
         _disturb_uniform_weights(module)
@@ -64,6 +71,9 @@ def verify_step(module: nn.Module, plan: Plan, loss: Loss | None) -> None:
     with eager.restoring(module):
         _disturb_uniform_weights(module)
         trainers = Trainer(plan, "float32"), TorchTrainer(plan, module, loss)
+        if plan.recipe.privacy:
+            _require(module, plan, lambda: _private_step(module, plan, trainers))
+            return
         _require(module, plan, lambda: _step(module, plan, trainers, size))
         if size > 1:
             _require(module, plan, lambda: _short_step(module, plan, trainers))
@@ -88,10 +98,11 @@ def _require(module: nn.Module, plan: Plan, check: Callable[[], Iterator[_Compar
         raise refusal(failure.layer, reason)
     if mixing := eager.find_mixing_layer(module, plan.recipe.sample):
         raise refusal(mixing, "mixes the samples of a batch")
+    suspect = "mixes the samples" if plan.recipe.privacy else "depends on the batch size"
     raise refusal(
         failure.layer,
         f"gives a different {failure.what} in torch than when compiled; "
-        "look for state kept outside buffers, or code that depends on the batch size",
+        f"look for state kept outside buffers, or code that {suspect}",
     )
 
 
@@ -123,6 +134,33 @@ def _step(module: nn.Module, plan: Plan, trainers: _Trainers, count: int) -> Ite
             yield _Comparison(layer, f"value of {name!r}", *pair)
 
 
+def _private_step(module: nn.Module, plan: Plan, trainers: _Trainers) -> Iterator[_Comparison]:
+    """Torch sees each sample alone, so this also shows that none of them sways another."""
+    count, weights = min(plan.part_size, _PRIVATE_SAMPLES), current_weights(module)
+    x = eager.random_samples(plan.recipe.sample, count).numpy()
+    y = eager.random_targets(plan.recipe, plan.output_shape, count).numpy()
+    # Unequal shares make unequal norms, even where random samples are much alike.
+    part = Part(np.arange(count), y, np.linspace(1, 0.3, count, dtype=np.float32))
+    given = masks_of(plan, weights) | carriers_of(plan, weights, np.random.default_rng(0))
+    results = []
+    for trainer in trainers:
+        trainer.load(weights)
+        results.append(trainer.run_part(x, part, given, _even_luck))
+    found, expected = results
+    norms = found.pop(ports.NORMS)[:count], expected.pop(ports.NORMS)
+    yield _Comparison(describe("", module), "norm of a sample's gradient", *norms)
+    floor = _TOLERANCE * math.hypot(*map(length_of, expected.values()))
+    for projection in plan.projections:
+        name = plan.tensors[projection.position].name
+        for port in released_shapes(plan, projection):
+            what = f"clipped gradient of {name!r}"
+            yield _Comparison(owner(module, name), what, found[port], expected[port], floor)
+
+
+def _even_luck(noise: Noise) -> Array:
+    return np.full(noise.shape, 0.01).astype(noise.dtype)
+
+
 def _scatter(
     plan: Plan, trainer: TorchTrainer, before: Weights, x: Array, y: Array, expected: Weights
 ) -> dict[str, float]:
@@ -148,7 +186,7 @@ def _moves(
 
     def same_luck(noise: Noise) -> Array:
         # Which part of the plan's noise falls on a short batch is unknown, so there it is alike.
-        return np.full(noise.shape, 0.01).astype(noise.dtype) if padded else draw(noise, rng)
+        return _even_luck(noise) if padded else draw(noise, rng)
 
     trainer.load(before)
     loss = trainer.step_with_noise(x, y, _LEARNING_RATE, same_luck)

@@ -13,10 +13,10 @@ from fedling.data.blocks import BLOCK_BYTES, DataError
 from fedling.data.dataset import is_faulty, missing_labels, why_empty
 from fedling.data.names import key_of
 from fedling.data.selection import Selection
-from fedling.data.spec import Scaling
+from fedling.data.spec import DataSpec, Scaling
 from fedling.data.stock import Stock
 from fedling.packing import pack
-from fedling.plan.format import Array
+from fedling.plan.format import Array, Sample
 from fedling.protocol.messages import Census, Moments
 
 MIN_ROWS = 10
@@ -44,6 +44,12 @@ def take_census(stock: Stock, asked: bytes) -> Census:
         targets = _summary(stock, chosen, lambda rows: _complete(stock.y[rows]))
     classes = _classes(stock) if stock.layout.named and spec.task == "classification" else {}
     return checked(Census(asked, stock.layout.columns, classes, inputs, targets))
+
+
+def public_sample(spec: DataSpec, stock: Stock) -> Sample:
+    """An array's shape stands in its file's header. The size of photos and the columns of a table
+    depend on the samples, so there the job decides."""
+    return stock.sample if spec.format == "arrays" else Sample((3, 64, 64), "float32")
 
 
 def _classes(stock: Stock) -> dict[str, int]:

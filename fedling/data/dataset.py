@@ -48,7 +48,7 @@ class Dataset:
         if not samples:
             raise DataError(why_empty(self.stock, self.skipped))
 
-    def batch(self, ends: Array) -> Batch:
+    def batch(self, ends: Array, rng: np.random.Generator | None = None) -> Batch:
         stock, plan = self.stock, self.plan
         spec, y = stock.spec, stock.y[ends]
         rows = (
@@ -63,8 +63,8 @@ class Dataset:
             targets = x if spec.task == "anomaly" else scaled(y, plan.schema.targets)
             targets = targets.reshape(len(ends), *plan.output_shape).astype(np.float32, copy=False)
         if plan.recipe.task == "generation":
-            # Held-out batches keep their noise, and shuffled ones never repeat it.
-            rng, clean = np.random.default_rng(ends), x.reshape(len(x), *plan.output_shape)
+            # Held-out batches keep their noise.
+            rng, clean = rng or np.random.default_rng(ends), x.reshape(len(x), *plan.output_shape)
             x, targets = noised(x, targets, self.classes, rng), clean
         return Batch(x, targets, is_faulty(y, stock))
 
@@ -88,7 +88,10 @@ class Dataset:
             unknown = (self._outputs[_codes(y)] < 0) & ~np.isnan(y[:, 0])
             self._unknown.update(np.unique(_codes(y)[unknown]).tolist())
             return reasons | {UNKNOWN_CLASS: unknown}
-        if ((y < 0) | (y >= (count := self.classes))).any():
+        outside = np.asarray(((y < 0) | (y >= (count := self.classes))).any(1))
+        if self.stock.spec.private:  # A failure would betray the sample.
+            return reasons | {UNKNOWN_CLASS: outside}
+        if outside.any():
             raise DataError(f"y has labels outside 0 to {count - 1}, the model's {count} outputs")
         return reasons
 

@@ -56,7 +56,11 @@ class Lessons:
         return plan.remedies.augment == Augment() and not (self._pools or plan.schema.generated)
 
     def batch(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        plan, batch = self.data.plan, self.data.train[rows]
+        plan, train = self.data.plan, self.data.train
+        if not len(rows):
+            x, y = self.batch(np.zeros(1, np.int64), rng)
+            return x[:0], y[:0]
+        batch = self.data.batch(train.ends[rows], rng)
         x, y = batch.x, batch.y
         if self._pools:
             turns, start = rng.random(len(rows)), 0.0

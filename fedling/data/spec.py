@@ -46,7 +46,10 @@ class DataOptions(Struct, frozen=True, omit_defaults=True):
 
 
 class DataSpec(DataOptions, frozen=True, omit_defaults=True):
+    """If it is `private`, a device tells nothing of its samples, and holds none out."""
+
     task: Task = "classification"
+    private: bool = False
 
     @property
     def span(self) -> int:

@@ -18,6 +18,9 @@ class Part:
     targets: Array
     shares: Array
 
+    def only(self, kept: Array) -> "Part":
+        return Part(self.rows[kept], self.targets[kept], self.shares[kept])
+
     def padded(self, size: int) -> "Part":
         """Repeats have no share. Unlike zeros, they cannot upset a logarithm or a scale."""
         count = len(self.rows)
@@ -29,14 +32,15 @@ class Part:
 
 
 def parts(plan: Plan, x: Array, y: Array) -> Iterator[Part]:
-    """As few as will do, and of even size, so that BatchNorm sees no lone straggler."""
-    size, count = plan.recipe.batch_size, len(x)
-    if not 1 <= count <= size:
+    """As few as will do, and of even size, so that BatchNorm sees no lone straggler. A private
+    batch has any size, and no sample's share depends on another."""
+    size, count, private = plan.recipe.batch_size, len(x), plan.recipe.privacy
+    if not (private or 1 <= count <= size):
         raise FedlingError(f"a step takes 1 to {size} samples, not {count}")
     check_samples(plan.recipe.sample, x)
     targets, weights = _checked_targets(plan, y, count), plan.recipe.class_weights
     shares = np.array(weights, np.float32)[targets] if weights else np.ones(count, np.float32)
-    shares /= shares.sum()
+    shares /= max(weights, default=1) if private else shares.sum()
     stride = -(-count // plan.part_size)
     for first in range(stride):
         rows = np.arange(first, count, stride)
@@ -51,6 +55,6 @@ def _checked_targets(plan: Plan, y: Array, count: int) -> Array:
     if regression:
         return y.astype(np.float32, copy=False)
     (classes,) = plan.output_shape
-    if y.dtype.kind not in "biu" or y.min() < 0 or y.max() >= classes:
+    if y.dtype.kind not in "biu" or y.min(initial=0) < 0 or y.max(initial=0) >= classes:
         raise FedlingError(f"labels must be whole numbers from 0 to {classes - 1}")
     return y.astype(np.int64, copy=False)

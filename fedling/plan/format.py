@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedling.data.spec import Schema, Task
+from fedling.plan.privacy import Privacy, Projection, private_part_size
 from fedling.plan.remedies import Remedies
 
 PLAN_FORMAT = 1
@@ -78,6 +79,11 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     fine_tuning: FineTuning | None = None
     pulled: bool = False
     label_aware: bool = False
+    privacy: Privacy | None = None
+
+    @property
+    def largest_part(self) -> int:
+        return private_part_size(self.batch_size) if self.privacy else self.batch_size
 
 
 class Economy(Struct, frozen=True, omit_defaults=True):
@@ -107,7 +113,8 @@ class Plan(Struct, frozen=True):
     """Its graphs are ONNX models. `evaluation` becomes one once `bind_weights` fills it in.
 
     `features` runs the frozen front of a model, if it has one, and `steps` the rest. A step that
-    takes part of a batch returns gradients, and leaves the optimizer to `update`.
+    takes part of a batch returns gradients, and leaves the optimizer to `update`. A private step
+    returns each sample's norm, and sums of clipped gradients as its `projections` say.
     """
 
     recipe: Recipe
@@ -127,6 +134,7 @@ class Plan(Struct, frozen=True):
 
     schema: Schema = Schema()
     remedies: Remedies = Remedies()
+    projections: tuple[Projection, ...] = ()
 
     @property
     def data_sample(self) -> Sample:
@@ -149,7 +157,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def part_size(self) -> int:
-        return self.economy.part_size or self.recipe.batch_size
+        return self.economy.part_size or self.recipe.largest_part
 
     @property
     def front_size(self) -> int:

@@ -44,6 +44,8 @@ def need_mib(plan: Plan, precision: Precision | None = None, pooled: bool = Fals
     noise = sum(np.dtype(each.dtype).itemsize * math.prod(each.shape) for each in plan.noise)
     # The last checkpoint, the step's own inputs, and the sum of the parts' gradients.
     training = 2 * state + trained * bool(plan.update) + batch + noise + graph_bytes
+    # Masks, noise, and the gradients that are rebuilt from the noisy sums.
+    training += 3 * trained * bool(plan.recipe.privacy)
     # A checkpoint, once as a row and twice within SQLite, while the trainer waits.
     saving = 5 * state
     fetching = FETCHED_COPIES * model

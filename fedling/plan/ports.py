@@ -7,12 +7,14 @@ Tensors go by their position in the plan, which keeps long torch names off the l
 SAMPLES = "x"
 TARGETS = "y"
 SHARES = "s"
-"""Each sample's share of the loss. Shares sum to one, and a row of padding has none."""
+"""Each sample's share of the loss. Shares sum to one, and a row of padding has none. In a
+private step a whole sample has a share of one."""
 LEARNING_RATE = "r"
 PULL = "p"
 OFFSETS = "o"
 """Added to each sample's logits before the loss."""
 LOSS = "loss"
+NORMS = "norms"
 OUTPUT = "output"
 ADAM_STEPS = "t"
 NEXT = "'"
@@ -39,6 +41,21 @@ def centre(position: int) -> str:
 
 def gradient(position: int) -> str:
     return f"g{position}"
+
+
+def carriers(position: int) -> tuple[str, str]:
+    """A weight's left and right carrier."""
+    return f"l{position}", f"q{position}"
+
+
+def factors(position: int) -> tuple[str, str]:
+    """The gradients of those carriers."""
+    return f"gl{position}", f"gq{position}"
+
+
+def mask(released: str) -> str:
+    """It marks what counts of a gradient or a factor."""
+    return f"k{released}"
 
 
 def feature(position: int) -> str:

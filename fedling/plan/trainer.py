@@ -1,7 +1,7 @@
 """Runs a plan's training step, with numpy and onnxruntime alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from fedling.errors import FedlingError
 from fedling.plan import ports
-from fedling.plan.batches import parts
+from fedling.plan.batches import Part, parts
 from fedling.plan.binding import checked_tensors
 from fedling.plan.format import Array, Noise, Plan, Precision, Weights
 from fedling.plan.runtime import Resources, Session
@@ -21,11 +21,13 @@ Draw = Callable[[Noise], Array]
 @dataclass(frozen=True)
 class Guidance:
     """Each gradient gains `pull` times the weight's distance from the `centre` (FedProx; Li et al.,
-    2020), and the logits gain the `offsets`. The plan's recipe says which of them it takes."""
+    2020), and the logits gain the `offsets`. The plan's recipe says which of them it takes.
+    A private step adds `noise` of so many clipping norms."""
 
     centre: Weights
     pull: float = 0.0
     offsets: Array | None = None
+    noise: float = 1.0
 
 
 class Learner(Protocol):
@@ -64,7 +66,24 @@ class Learner(Protocol):
         """From any thread: ends a step that takes too long. The learner is of no use after."""
 
 
-class Trainer(Learner):
+class PartLearner(Learner, Protocol):
+    """One whose step can be taken apart, so that noise can come between its halves."""
+
+    def run_part(
+        self,
+        x: Array,
+        part: Part,
+        given: Mapping[str, Array],
+        draw: Draw,
+        features: Sequence[Array] = (),
+    ) -> dict[str, Array]:
+        """The outputs of the plan's step, which is also `given` these inputs."""
+
+    def descend(self, gradients: Mapping[str, Array], learning_rate: float) -> None:
+        """The optimizer's half. Gradients go by their ports."""
+
+
+class Trainer(PartLearner):
     def __init__(
         self, plan: Plan, precision: Precision, resources: Resources | None = None
     ) -> None:
@@ -121,21 +140,39 @@ class Trainer(Learner):
         self, x: Array, y: Array, learning_rate: float, draw: Draw, features: Sequence[Array] = ()
     ) -> float:
         """As `step`, with the caller's array for each entry of the plan's `noise`."""
-        plan, state, loss = self._plan, self._loaded(), 0.0
+        if self._plan.recipe.privacy:
+            raise FedlingError("a private plan needs a PrivateTrainer")
+        loss = 0.0
         rate = {ports.LEARNING_RATE: np.array(learning_rate, np.float32)}
         gradients: dict[str, Array] = {}
-        for part in (part.padded(plan.part_size) for part in parts(plan, x, y)):
-            feed = state | rate | self._samples(x, part.rows)
-            feed[ports.TARGETS], feed[ports.SHARES] = part.targets, part.shares
-            columns = [f[part.rows] for f in features] or self.features(feed[ports.SAMPLES])
-            feed.update((ports.feature(i), column) for i, column in enumerate(columns))
-            feed.update((ports.noise(i), draw(noise)) for i, noise in enumerate(plan.noise))
-            results = self._step.run(feed)
+        for part in parts(self._plan, x, y):
+            results = self.run_part(x, part, rate, draw, features)
             loss += float(results.pop(ports.LOSS))
             self._absorb(results, gradients)
         if self._update:
-            self._absorb(self._update.run(state | rate | gradients), {})
+            self.descend(gradients, learning_rate)
         return loss
+
+    def run_part(
+        self,
+        x: Array,
+        part: Part,
+        given: Mapping[str, Array],
+        draw: Draw,
+        features: Sequence[Array] = (),
+    ) -> dict[str, Array]:
+        part = part.padded(self._plan.part_size)
+        feed = {**self._loaded(), **given, **self._samples(x, part.rows)}
+        feed[ports.TARGETS], feed[ports.SHARES] = part.targets, part.shares
+        columns = [f[part.rows] for f in features] or self.features(feed[ports.SAMPLES])
+        feed.update((ports.feature(i), column) for i, column in enumerate(columns))
+        feed.update((ports.noise(i), draw(noise)) for i, noise in enumerate(self._plan.noise))
+        return self._step.run(feed)
+
+    def descend(self, gradients: Mapping[str, Array], learning_rate: float) -> None:
+        assert self._update
+        rate = {ports.LEARNING_RATE: np.array(learning_rate, np.float32)}
+        self._absorb(self._update.run({**self._loaded(), **rate, **gradients}), {})
 
     def weights(self) -> Weights:
         return self._copies({ports.tensor(i): spec for i, spec in self._plan.trained.items()})

@@ -129,6 +129,13 @@ class Score(Record, frozen=True):
     mark: Count = 0
 
 
+class Spending(Record, frozen=True):
+    """A device's epsilon in this job, and in all its private jobs together."""
+
+    epsilon: Annotated[float, Meta(ge=0, le=MAX_SUM)]
+    total: Annotated[float, Meta(ge=0, le=MAX_SUM)]
+
+
 class Profile(Record, frozen=True):
     """What a device can do. It can train once it has a speed and no problem.
 
@@ -151,6 +158,7 @@ class Profile(Record, frozen=True):
     paused: Problem = ""
     slowed: Problem = ""
     personal: Score | None = None
+    spending: Spending | None = None
 
     def __post_init__(self) -> None:
         names = (*self.census.classes, *map(str, self.census.columns)) if self.census else ()
@@ -158,6 +166,10 @@ class Profile(Record, frozen=True):
             (self.board, self.problem, self.paused, self.slowed, *self.skipped, *names)
         ).isprintable():
             raise ValueError("control characters, which could steer the operator's terminal")
+
+    @property
+    def tells_of_samples(self) -> bool:
+        return bool(self.problem or self.skipped or self.census or self.score)
 
     @property
     def restraint(self) -> str:
@@ -189,6 +201,7 @@ class Task(Record, frozen=True):
     Its delta is exact, or else within `limit_bytes`, and smaller still if the link would need
     more than `upload_s` for it. If it is `scored`, the update also scores that version.
     `rollback` is the last version that came of one: what a device learned before it is disowned.
+    A private job says how many `rounds_left` follow this one.
     """
 
     round: Positive
@@ -200,6 +213,7 @@ class Task(Record, frozen=True):
     upload_s: Positive | None = None
     scored: bool = False
     rollback: Count = 0
+    rounds_left: Count = 0
 
 
 class Update(Record, frozen=True):

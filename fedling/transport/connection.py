@@ -106,6 +106,8 @@ def _send_at_once(_client: Client, _user: Any, sock: Any) -> None:
 
 def tls_context(access: Access) -> ssl.SSLContext:
     context = ssl.create_default_context(cadata=access.ca)
+    # From Python 3.13 on, the default refuses authorities as `openssl req -x509` makes them.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if access.pinned:
         context.check_hostname = False
         context.verify_flags |= X509_V_FLAG_NO_CHECK_TIME

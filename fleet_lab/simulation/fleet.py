@@ -14,6 +14,7 @@ from coordinator.fleet import Registry
 from coordinator.machine import CoordinatorMachine
 from coordinator.records import MODELLED_KEY
 from coordinator.summary import STATE_PREFIXES, summarize
+from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
 from edge_agent.guest import HOLD_S, Guest, Manners
 from edge_agent.machine import AgentMachine
@@ -26,6 +27,7 @@ from fedling.data.sources import Source
 from fedling.errors import FedlingError
 from fedling.machine import Datagram, Event, Saved, Work
 from fedling.plan.memory import modelled_room_mib
+from fedling.privacy.ledger import Ledger
 from fedling.protocol.messages import Profile
 from fedling.protocol.session import KEY_BYTES
 from fedling.protocol.topics import COORDINATOR
@@ -58,7 +60,8 @@ class SimulatedFleet(Fleet):
         if len(scenario.emulated) < len(scenario.devices):
             raise FedlingError("real devices cannot join a simulated run; leave out --simulate")
         # Timing the variants would tie the result to this machine's load.
-        timed = scenario.job_file().job.training.precision == "auto"
+        job = scenario.job_file().job
+        timed = job.training.precision == "auto" and not job.sample_privacy
         super().__init__(scenario, scenario.job_file(*["training.precision=int8"] * timed))
         self.clock, self.chaos, self._rng = Clock(), Chaos(), Random(self.job_file.job.seed)
         keys = {name: self._rng.randbytes(KEY_BYTES) for name in self.names}
@@ -77,6 +80,8 @@ class SimulatedFleet(Fleet):
         self.nodes[COORDINATOR].disk.rows.update(self.compiled, **{MODELLED_KEY: b""})
         for device in scenario.devices:
             self._add(device.name, device)
+            if job.sample_privacy:
+                self.ledger(device.name).begin()
         for node in self.nodes.values():
             node.set_power(True)
 
@@ -130,8 +135,14 @@ class SimulatedFleet(Fleet):
             if active:
                 radio.reset()
 
+    def ledger(self, name: str) -> Ledger:
+        return Ledger(self._home(name))
+
+    def _home(self, name: str) -> Path:
+        return self.scenario.folder / "devices" / name
+
     def _sysfs(self, name: str) -> Path:
-        return build_tree(self.scenario.folder / "devices" / name / "sys")
+        return build_tree(self._home(name) / "sys")
 
     def _review(self, name: str) -> None:
         health = HealthSensors(self._sysfs(name)).read()
@@ -161,9 +172,9 @@ class SimulatedFleet(Fleet):
         board, radio, entropy = device.profile, self.radios[device.name], self._rng.randbytes
         pace = ModelledPace(board.train_gflops, device.steps_per_s)
         room_mib = modelled_room_mib(limit_mib(device.memory_mib, device.board))
-        cache = self.scenario.folder / "devices" / device.name / "cache"
-        shelf = Shelf(cache, Source(self.scenario.data[device.name]))
-        workshop = Workshop(shelf, lambda: room_mib, pace, self._engine, threading.Event())
+        shelf = Shelf(self._home(device.name) / "cache", Source(self.scenario.data[device.name]))
+        means = pace, self._engine, Discretion(self.ledger(device.name)), threading.Event()
+        workshop = Workshop(shelf, lambda: room_mib, *means)
         radio.up.carried_bytes = radio.down.carried_bytes = 0
         booted_s = self.now_s
 

@@ -79,6 +79,7 @@ def test_refusal_names_the_layer_and_the_cause(name):
         compiled(around(layer), (2, 4, 4))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_layer():
     with pytest.raises(CompileError, match=r"layer '1\.0'.*TorchScript"):

@@ -38,6 +38,8 @@ const COLUMNS = [
   ["Waited for", (d) => d.delay_s, (d) => [amount(d.delay_s, SECONDS)]],
   ["Steps/s", (d) => d.steps_per_s, (d) => noted(d.steps_per_s ? short(d.steps_per_s) : "–", d.precision)],
   ["Held-out score", (d) => firstOf(d.held_out)?.[1], (d, view) => scoreCell(view, d)],
+  ["Epsilon", (d) => d.epsilon, (d) => noted(d.epsilon?.toFixed(3) ?? "–",
+    d.epsilon_total > d.epsilon ? `${d.epsilon_total.toFixed(3)} with earlier jobs` : "")],
   ["Staleness", (d) => d.staleness],
   ["°C", (d) => d.temperature_c],
   ["Updates", (d) => d.updates_applied,

@@ -1,6 +1,6 @@
 """Lowers a trace's calls, one rule at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ def lower_calls(trace: Trace, graph: Graph) -> dict[Ref, Any]:
     activations = {ref for ref, given in values.items() if not given.is_weight}
     for call in needed_calls(trace):
         for family in (gradients, activations):
-            if not family.isdisjoint(_refs((call.args, call.kwargs))):
+            if not family.isdisjoint(call.operands):
                 family.update(ref for ref in call.results if ref)
         for ref, result in zip(call.results, _lower(call, graph, values), strict=True):
             if ref and isinstance(result, Value):
@@ -44,7 +44,7 @@ def needed_calls(trace: Trace) -> list[Call]:
     calls = []
     for call in reversed(trace.calls):
         if not wanted.isdisjoint(call.results):
-            wanted.update(_refs((call.args, call.kwargs)))
+            wanted.update(call.operands)
             calls.append(call)
     return calls[::-1]
 
@@ -68,12 +68,6 @@ def _checked(call: Call, ref: Ref, result: Value) -> Value:
     if result.shape != ref.shape:
         raise refusal(call.layer, f"uses {call.operator} with shapes that the compiler lacks")
     return result.cast(ref.dtype)
-
-
-def _refs(arguments: Any) -> Iterator[Ref]:
-    found: list[Ref] = []
-    _replaced(arguments, found.append)
-    return iter(found)
 
 
 def _replaced(arguments: Any, lookup: Callable[[Ref], Any]) -> Any:

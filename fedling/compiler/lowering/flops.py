@@ -28,4 +28,6 @@ def _flops(call: Call) -> int:
         gradient, x, weight = call.args[:3]
         positions = prod((x if call.args[7] else gradient).shape)
         return int(2 * sum(call.args[-1][:2]) * positions * prod(weight.shape[1:]))
+    if call.operator == "convolution_by_sample":
+        return 2 * outputs * int(prod(call.args[0].shape[2:]))
     return 0 if call.operator in _MOVES else outputs

@@ -59,6 +59,8 @@ class Recorder(EagerMode):
             return self._random(name, args)
         if is_random(func) or "out" in kwargs:
             raise self._unknown(name)
+        if name == "_assert_async":  # A plan cannot fail on a value.
+            return None
         if name == "lift_fresh":  # as torch.tensor() calls it
             return self._constant(func(*args))
         ref_args, ref_kwargs = tree_map_only(Tensor, self.memory.read, (args, kwargs))

@@ -76,7 +76,7 @@ def _batch_norm(
         running_var += momentum * (count > 1) * (unbiased - running_var)
     result: Tensor = _Normalize.apply(
         x, weight, bias, centred, torch.rsqrt(variance + eps), present, count
-    )  # type: ignore[no-untyped-call]
+    )
     return result
 
 

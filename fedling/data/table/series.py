@@ -81,7 +81,7 @@ def _series(
         else:
             breaks |= order.breaks[start:end]
         restarts = np.maximum.accumulate(np.where(breaks, at, restart))
-        time, losses, restart = block.times[-1], block.losses[-1], restarts[-1]
+        time, losses, restart = block.times[-1], block.losses[-1], int(restarts[-1])
         release()
         tickets = tail_tickets(at - firsts, lengths, spec.span, salt)
         yield block, (at - restarts).astype(np.int32), tickets

@@ -119,7 +119,9 @@ def _microseconds(
         if len(parts["year"]) == 2:
             year = (year + 30) % 100 + 1970
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-        first, following = (m.astype("datetime64[D]").astype(int) for m in (months, months + 1))
+        first, following = (
+            m.astype("datetime64[D]").astype(int) for m in (months, months + np.timedelta64(1, "M"))
+        )
         valid = valid & (month >= 1) & (month <= 12) & (hour <= 24)
         valid = valid & (day >= 1) & (day <= following - first)
         hour = hour + 24 * (first + day - 1)

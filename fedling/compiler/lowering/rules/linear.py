@@ -9,6 +9,7 @@ from fedling.compiler.lowering.convolve import Convolution
 from fedling.compiler.lowering.input_gradients import input_gradient
 from fedling.compiler.lowering.products import product
 from fedling.compiler.lowering.rules.registry import Site, lowers
+from fedling.compiler.lowering.sample_gradients import sample_gradients
 from fedling.compiler.lowering.tiles import Tiling, Unpooled
 from fedling.compiler.lowering.value import Rectified, Value, value
 from fedling.compiler.lowering.weight_gradients import weight_gradient
@@ -102,9 +103,25 @@ def convolution_backward(
         # In this order the input's patches are freed before the gradient's larger ones are made.
         to_weight = weight_gradient(geometry, images, errors)
         to_input = input_gradient(geometry, kernel, errors)
-    entries = errors.origin.gradient if isinstance(errors.origin, Unpooled) else errors
-    to_bias = reduce("ReduceSum", entries, [0, 2, 3]).reshape(-1)
+    to_bias = reduce("ReduceSum", _entries(errors), [0, 2, 3]).reshape(-1)
     return to_input.reshape(*x.shape), to_weight.reshape(*weight.shape), to_bias
+
+
+@lowers("convolution_by_sample")
+def convolution_by_sample(
+    site: Site, gradient: Value, x: Value, weight: Value, *settings: list[int]
+) -> tuple[Value, Value]:
+    """Each sample's gradients of the weight and the bias. Only private steps have it."""
+    stride, padding, dilation = settings
+    geometry = _geometry((x.shape, gradient.shape), weight, stride, padding, dilation, 1)
+    to_weight = sample_gradients(geometry, as_images(x), errors := as_images(gradient))
+    to_bias = reduce("ReduceSum", _entries(errors), [2, 3]).reshape(*gradient.shape[:2])
+    return to_weight.reshape(*site.shape), to_bias
+
+
+def _entries(errors: Value) -> Value:
+    """Less the zeros that unpooling would add."""
+    return errors.origin.gradient if isinstance(errors.origin, Unpooled) else errors
 
 
 def as_images(x: Value) -> Value:

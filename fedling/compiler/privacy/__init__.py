@@ -1,0 +1,1 @@
+"""Turns a traced step into one that clips each sample's gradient."""

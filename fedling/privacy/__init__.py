@@ -1,0 +1,1 @@
+"""Differential privacy: its accounts, its noise, and the private step."""
