@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# onnxruntime has no build for a newer Python yet.
+PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 BIN := .venv/bin
 ARM_ROOT := build/arm64
 # Tests keep the ARM root up to date for those who have one, and skip for others.
@@ -8,9 +9,9 @@ ANY_ARM_ROOT := $(wildcard $(ARM_ROOT)/.built)
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@
 
 arm-root: $(ARM_ROOT)/.built

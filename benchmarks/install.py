@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-GLIBC_OF_BOARDS = {"3.10": 35, "3.11": 36, "3.12": 39, "3.13": 41}
-"""JetPack 6, Raspberry Pi OS bookworm, Ubuntu 24.04 and Raspberry Pi OS trixie."""
+GLIBC_OF_BOARDS = {"3.10": 35, "3.11": 36, "3.12": 39, "3.13": 41, "3.14": 43}
+"""JetPack 6, Raspberry Pi OS bookworm, Ubuntu 24.04, Raspberry Pi OS trixie and Ubuntu 26.04."""
 
 
 def run(folder: Path, *command: str | Path) -> str:
