@@ -142,7 +142,8 @@ class Defence:
             record.conduct = replace(record.conduct, measure=measure)
         self._learn_usual()
         kept = {n: self._usual.kept(r.conduct.measure, reaches[n]) for n, r in records.items()}
-        self._weigh_evidence({name for name in kept if kept[name][0] < 1})
+        # Under privacy a long update shows only that its device has few samples, and much noise.
+        self._weigh_evidence({n for n in kept if kept[n][0] < 1 and not self._job.privacy})
         claims = {n: voices[n].samples for n, r in records.items() if not r.conduct.is_left_out}
         most = most_samples(claims)
         for name, claim in claims.items():

@@ -44,7 +44,9 @@ def _build(module: nn.Module, recipe: Recipe, loss: Loss | None) -> Plan:
             outputs = eager.run(module.eval(), eager.random_samples(recipe.sample, _LOSS_SAMPLES))
         rows = max(_LOSS_SAMPLES, min(output_shape[0] if output_shape else 0, _LOSS_CLASSES))
         check_loss(outputs[torch.arange(rows) % _LOSS_SAMPLES], recipe.task, loss)
-    eager.refuse_python_state(module, eager.random_samples(recipe.sample, recipe.batch_size))
+    eager.refuse_python_state(
+        module, eager.random_samples(recipe.sample, min(recipe.batch_size, 8))
+    )
     plan = Plan(recipe, (), output_shape, 0, {}, b"")
     trace = trace_step(module, plan, loss)
     tensors = tuple(

@@ -107,7 +107,7 @@ def materialize(module: nn.Module, sample: Sample) -> None:
 def find_output_shape(module: nn.Module, recipe: Recipe) -> Shape:
     """One sample's output. As a side effect, lazy layers get their weights."""
     shapes = set()
-    for training, count in ((False, 2), (False, 3), (True, recipe.batch_size)):
+    for training, count in ((False, 2), (False, 3), (True, recipe.largest_part)):
         with restoring(module), torch.no_grad():
             output = run(module.train(training), random_samples(recipe.sample, count))
         shapes.add(_checked_output(describe("", module), output, count, recipe))

@@ -1,5 +1,6 @@
 """Trains a plan in torch, on a GPU if there is one, from a local copy of the job's model."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from fedling.plan.format import Plan
 
 Code = tuple[Path, str]
 """A file, and a name in it."""
+
+log = logging.getLogger(__name__)
 
 
 class TorchEngine:
@@ -52,5 +55,6 @@ class TorchEngine:
                 raise CompileError(f"{self._model[0]} has other layers than the job's model")
             verify_step(module, plan, loss)
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        log.info("torch is training on %s", device)
         placed = loss.to(device) if isinstance(loss, torch.nn.Module) else loss
         return TorchTrainer(plan, module.to(device), placed)

@@ -11,6 +11,7 @@ from support.jobs import MLP, edit, write_model
 from support.programs import onnx_accuracy, wait_for
 from torch import nn
 
+from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
 from edge_agent.pace import Pace
 from edge_agent.work import Survey
@@ -20,6 +21,7 @@ from fedling.compiler.compile import compile_module
 from fedling.data.shelf import Shelf
 from fedling.data.sources import Source
 from fedling.plan.format import Recipe, Sample
+from fedling.privacy.ledger import Ledger
 
 
 def train(programs, job, *join_options):
@@ -124,6 +126,7 @@ def survey(job, plan, engine, calibration=None):
         lambda: 999,
         Pace(),
         engine,
+        Discretion(Ledger(job.parent)),
         threading.Event(),
     )
     return shop.perform(Survey(plan, zeros(plan.tensors), calibration)).calibration

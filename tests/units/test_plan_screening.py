@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from coordinator.editions import Setup
 from edge_agent import workshop
+from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
 from edge_agent.pace import Pace
 from edge_agent.work import Failed, Survey
@@ -27,6 +28,7 @@ from fedling.plan.format import TensorSpec
 from fedling.plan.operators import ALLOWED_OPERATORS
 from fedling.plan.ports import LEARNING_RATE
 from fedling.plan.screening import screen
+from fedling.privacy.ledger import Ledger
 from fedling.protocol.signed_plan import open_plan, sign_plan, verifying_key
 
 KEY = bytes(range(32))
@@ -119,6 +121,7 @@ def test_a_plan_that_runs_too_long_is_stopped(plan, job, monkeypatch):
         lambda: 999,
         Pace(),
         Engine(),
+        Discretion(Ledger(job.parent)),
         threading.Event(),
     )
     result = shop.perform(Survey(changed(plan, grind), zeros(plan.tensors), None))

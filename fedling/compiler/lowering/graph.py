@@ -80,9 +80,12 @@ class Graph:
         return [name for name in self.entries if name in wanted]
 
     def serialize(self, inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -> bytes:
-        results = {self.add("Identity", port.source): name for name, port in outputs.items()}
-        if len(results) < len(outputs):
-            raise Unsupported("stores one value in two buffers")
+        results: dict[str, str] = {}
+        for output, port in outputs.items():
+            source = port.source
+            while (source := self.add("Identity", source)) in results:  # Two may share a value.
+                pass
+            results[source] = output
         needed = self.needed(list(results))
         names = {name: np.base_repr(i, 36) for i, name in enumerate(needed)} | results
         nodes, constants = [], []

@@ -39,6 +39,7 @@ def _patches(conv: Convolution, x: Value, tiling: Tiling) -> Value:
         (conv.weight_shape[2], conv.dilation[0] * row),
         (conv.weight_shape[3], conv.dilation[1]),
     ]
-    table = grid(x.graph, *zip(*axes, strict=True))
+    sizes, steps = zip(*axes, strict=True)
+    table = grid(x.graph, sizes, steps)
     patches = take(padded.reshape(batch, -1, channels), 1, table.reshape(table.size))
     return patches.reshape(batch, -1, channels * conv.weight_shape[2] * conv.weight_shape[3])

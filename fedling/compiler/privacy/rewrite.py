@@ -49,7 +49,7 @@ def clipped_trace(trace: Trace, axes: Mapping[Ref, BatchAxis], plan: Plan) -> Tr
     for port, tensor in given.items():
         recorder.declare(port, tensor)
     rewriter = _Rewriter(recorder, axes, plan.part_size)
-    with torch.no_grad(), recorder:
+    with torch.no_grad(), torch.device("meta"), recorder:
         known = rewriter.forms_in(replace(trace, outputs={}))
         given[ports.SHARES] = rewriter.tensor(trace.inputs[ports.SHARES])
         by_weight = {position: known[ref] for position, ref in trace.gradients.items()}
@@ -67,7 +67,7 @@ def _carriers_and_masks(plan: Plan) -> dict[str, Tensor]:
             shapes.update(zip(ports.carriers(projection.position), released.values(), strict=True))
         if projection.drops != "nothing":
             shapes |= {ports.mask(port): shape for port, shape in released.items()}
-    return {port: torch.zeros(shape) for port, shape in shapes.items()}
+    return {port: torch.empty(shape, device="meta") for port, shape in shapes.items()}
 
 
 def _reads_values(call: Call) -> bool:
@@ -82,7 +82,7 @@ class _Rewriter:
     def tensor(self, ref: Ref) -> Tensor:
         """It stands for the value, so that torch's functions extend the trace."""
         with torch._C._DisableTorchDispatch():
-            tensor = torch.zeros(ref.shape, dtype=getattr(torch, ref.dtype))
+            tensor = torch.empty(ref.shape, dtype=getattr(torch, ref.dtype), device="meta")
         self._recorder.memory.bind(tensor, ref)
         return tensor
 
