@@ -15,7 +15,7 @@ from msgspec import Struct
 from coordinator.job import Job, ServerOptimizer
 from fedling.codec.tensors import length_of
 from fedling.plan.format import TensorSpec, Weights
-from fedling.privacy.randomness import Gaussian
+from fedling.privacy.gaussian import Gaussian
 
 MOMENTUM = 0.6
 RATES: dict[ServerOptimizer, float] = {"adam": 0.01, "spectral": 1.5}

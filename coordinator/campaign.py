@@ -14,6 +14,7 @@ from coordinator.rounds import Rounds
 from fedling.machine import Effects, Entropy, Saved
 from fedling.packing import unpack
 from fedling.plan.format import Plan
+from fedling.plan.privacy import JOB_IS_SPENT, LIMIT_IS_REACHED
 from fedling.protocol.messages import Chunk, Fetch, Order, Receipt, Status, Upload
 
 
@@ -28,7 +29,8 @@ class Campaign:
         self.history = History(job, saved, effects)
         self._judge = Judge(job, devices, self.model.lineage, self.history, saved, effects)
         self.defence = Defence(job, devices, self.model, self.editions, saved, effects)
-        parts = self.model, self.history, self._judge, self.defence, Curator.of(job, entropy)
+        curator = Curator(job.device_privacy, self.history, entropy) if job.device_privacy else None
+        parts = self.model, self.history, self._judge, self.defence, curator
         self.rounds = Rounds(job, devices, *parts, self.plan, effects)
         self._intake = Intake(self.model, saved, effects)
 
@@ -39,6 +41,15 @@ class Campaign:
     @property
     def finished(self) -> bool:
         return self.rounds.ended and not self.history.evaluating
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether privacy lets no device go on."""
+        spent = (
+            device.has_plan and device.problem in (JOB_IS_SPENT, LIMIT_IS_REACHED)
+            for device in self._devices.values()
+        )
+        return bool(self._devices) and not self.rounds.ended and all(spent)
 
     def is_served(self, device: Device) -> bool:
         """Whether it has scored the last version, and holds the threshold that came of that."""

@@ -159,6 +159,8 @@ def export(
     if out.exists() and out.suffix.lower() != ".onnx":
         raise click.ClickException(f"{out} exists and is not an .onnx file; choose another --out")
     plan, model = plan_and_model(read_rows(job_file.store, *EXPORT_PREFIXES), best)
+    if job_file.job.privacy and not plan.schema.spec.private:
+        raise click.ClickException("this model was trained before the job had `privacy`; serve it")
     if int8:
         from coordinator.int8_export import calibrated_model
 

@@ -4,47 +4,44 @@ Each update is clipped and counts alike, and the mean gets noise. The gateway kn
 and anyone may watch, so the accounts claim nothing for sampling.
 """
 
+from dataclasses import dataclass
+
 from msgspec.structs import replace
 
 from coordinator.aggregate import Mix, Noising
-from coordinator.job import Job, JobPrivacy
+from coordinator.history import History
 from fedling.machine import Entropy
+from fedling.plan.privacy import Privacy
 from fedling.privacy.accountant import Bound, cost_of, epsilon_of, noise_within
-from fedling.privacy.randomness import KEY_BYTES
+from fedling.privacy.gaussian import KEY_BYTES
 
 SPENT = "the job's privacy budget is spent; raise privacy.epsilon to go on"
 
 
+@dataclass(frozen=True)
 class Curator:
-    """What has been `spent` is the sum, over rounds, of one over the noise's square."""
+    privacy: Privacy
+    history: History
+    entropy: Entropy
 
-    def __init__(self, job: Job, privacy: JobPrivacy, entropy: Entropy) -> None:
-        self._job, self._privacy, self._entropy = job, privacy, entropy
+    @property
+    def bound(self) -> Bound:
+        progress = self.history.progress
+        return Bound(self.privacy, progress.privacy_spent * cost_of(1), progress.version, SPENT)
 
-    @classmethod
-    def of(cls, job: Job, entropy: Entropy) -> "Curator | None":
-        by_device = job.privacy and job.privacy.level == "device"
-        return cls(job, job.privacy, entropy) if job.privacy and by_device else None
-
-    def epsilon(self, spent: float) -> float:
-        return epsilon_of(spent * cost_of(1), self._privacy.delta)
-
-    def check(self, spent: float) -> None:
-        self._bound(spent).check_not_spent()
-
-    def noise(self, spent: float, number: int) -> float:
-        """For this round and each that follows it."""
-        return noise_within([self._bound(spent)], 1 + self._job.rounds_after(number))
-
-    def protect(self, mix: Mix, lengths: dict[str, float], noise: float) -> Mix:
-        """No update moves the mean by more than the `bound`."""
-        bound = self._privacy.clip_norm * mix.taper / len(mix.factors)
+    def protect(self, mix: Mix, lengths: dict[str, float], rounds_left: int) -> Mix:
+        """Charges the round, with enough noise that the budget lasts. No update then moves the
+        mean by more than the `reach`."""
+        noise = noise_within([self.bound], 1 + rounds_left)
+        spent = self.history.progress.privacy_spent + noise**-2
+        self.history.note_privacy(spent, epsilon_of(spent * cost_of(1), self.privacy.delta))
+        reach = self.privacy.clip_norm * mix.taper / len(mix.factors)
         factors = {
-            name: replace(f, gain=min(f.gain, bound / (f.share * lengths[name] or bound / f.gain)))
+            name: replace(f, gain=min(f.gain, reach / f.share / lengths[name]))
+            if lengths[name]
+            else f
             for name, f in mix.factors.items()
         }
-        noising = Noising(self._entropy(KEY_BYTES), noise * bound)
-        return replace(mix, factors=factors, noising=noising)
-
-    def _bound(self, spent: float) -> Bound:
-        return Bound(self._privacy, spent * cost_of(1), SPENT)
+        return replace(
+            mix, factors=factors, noising=Noising(self.entropy(KEY_BYTES), noise * reach)
+        )

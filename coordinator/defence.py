@@ -126,7 +126,7 @@ class Defence:
         """Of the updates that count in the round that is closing."""
         steps, voices = self._job.training.local_steps, {}
         # Then no update may change what another counts for, and clipping is the defence.
-        alike = self._job.privacy and not self._job.sample_privacy
+        alike = self._job.device_privacy
         for name, update in self._model.updates.items():
             samples: float = 1 if alike else update.samples
             voices[name] = Voice(samples, min(update.steps, steps), number - update.round)

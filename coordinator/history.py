@@ -84,14 +84,18 @@ class History:
             for prefix in (ROUND_PREFIX, METRICS_PREFIX, HELD_OUT_PREFIX):
                 self._effects.save[numbered(prefix, old)] = None
         self._update(version=number, time_s=time_s, first_logged=max(first, number - kept + 1))
+        if privacy := self._job.privacy:
+            self._update(privacy=(privacy.level, privacy.delta))
         if not self.evaluating:
             self._effects.notes.append(f"round {number}")
 
     def log_rollback(self, number: int, totals: list[Cost]) -> None:
         """A round without updates. The scores of the versions before no longer stand."""
         self.start_clock(0.0)
+        privacy = self._progress.privacy  # The job file may have changed since.
         self._update(metrics={}, held_out={}, held_out_samples=0, best=0, stale_rounds=0)
         self.log_round(number, {}, totals, 0.0)
+        self._update(privacy=privacy)
 
     def evaluate_if_due(self, plan: Plan, lineage: Lineage) -> None:
         if self.evaluating and not self._asked:
@@ -120,8 +124,8 @@ class History:
             self._note(f"round {version}, held out", metrics)
 
     @property
-    def privacy_spent(self) -> float:
-        return self._progress.privacy_spent
+    def progress(self) -> Progress:
+        return self._progress
 
     def note_privacy(self, spent: float, epsilon: float) -> None:
         self._update(privacy_spent=spent, epsilon=epsilon)

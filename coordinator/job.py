@@ -46,7 +46,7 @@ class Data(DataOptions, frozen=True):
         for kind, key in ((kind, key) for kind, keys in _FORMAT_KEYS.items() for key in keys):
             if key not in own and getattr(self, key) != getattr(usual, key):
                 raise ValueError(f"`{key}` goes with format: {kind}, and not {self.format}")
-        if self.stride > 1 and not self.window:
+        if self.stride > 1 and not (self.window or self.horizon):
             raise ValueError("`stride` needs a `window`")
         if isinstance(self.size, tuple) and len(self.size) > 2:
             raise ValueError("`size` is one number, or [HEIGHT, WIDTH]")
@@ -144,8 +144,7 @@ class Job(Struct, frozen=True):
         if self.privacy:
             self._check_privacy(self.privacy)
             # Which samples are held out depends on the others, and overlapping windows share rows.
-            stride = max(self.data.stride, self.spec.span) if self.data.window else 1
-            stride = stride if self.sample_privacy else self.data.stride
+            stride = max(self.data.stride, self.spec.span if self.sample_privacy else 1)
             force_setattr(self, "data", replace(self.data, holdout=0.0, stride=stride))
         self._check_remedies()
         self._check_data()
@@ -231,6 +230,11 @@ class Job(Struct, frozen=True):
             raise ValueError("several columns in data.label need task: regression")
         if data.horizon and self.task == "anomaly":
             raise ValueError("data.horizon is for forecasts, and an anomaly is found in its window")
+
+    @property
+    def device_privacy(self) -> Privacy | None:
+        """What the gateway sees to."""
+        return None if self.sample_privacy else self.privacy
 
     @property
     def spec(self) -> DataSpec:

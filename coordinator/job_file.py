@@ -21,7 +21,8 @@ class JobFile:
     @classmethod
     def read(cls, path: Path, state: Path | None = None, settings: Sequence[str] = ()) -> "JobFile":
         path = path.absolute()
-        return cls(read_config(path, Job, settings), path, state or path.parent / "state", settings)
+        job = read_config(path, Job, settings, never_blank="privacy")
+        return cls(job, path, state or path.parent / "state", settings)
 
     def resolve(self, written: str) -> Path:
         return self.path.parent / os.path.expanduser(written)  # noqa: PTH111

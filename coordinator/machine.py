@@ -165,7 +165,10 @@ class CoordinatorMachine:
             self._preparation.advance(self.devices.values(), now_s)
             return
         self._nudges.start(self.campaign.advance(now_s), now_s)
-        if self._exit_when_done and self.campaign.finished:
+        if self._exit_when_done and self.campaign.is_spent:
+            self._effects.notes.append("no device has any privacy budget left, so the job stops")
+            self._effects.done = True
+        elif self._exit_when_done and self.campaign.finished:
             self._exit_at_s = min(self._exit_at_s, now_s + FAREWELL_S)
             self._effects.wake_by(self._exit_at_s)
             present = [device for device in self.devices.values() if device.present]

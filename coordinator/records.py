@@ -158,7 +158,11 @@ class RoundRecord(Struct, frozen=True):
 
 class Progress(Struct, frozen=True):
     """The version `evaluated` was the last on the gateway's test set, and `scored` on the devices'
-    held-out data. `privacy_spent` and `epsilon` are the gateway's, under privacy for devices."""
+    held-out data.
+
+    `privacy` is the level and delta with which the model was trained. Where the gateway adds the
+    noise, `privacy_spent` is the sum over rounds of one over its square.
+    """
 
     version: int = 0
     evaluated: int = 0
@@ -173,6 +177,7 @@ class Progress(Struct, frozen=True):
     threshold: float | None = None
     best: int = 0
     stale_rounds: int = 0
+    privacy: tuple[str, float] | None = None
     privacy_spent: float = 0.0
     epsilon: float = 0.0
 

@@ -209,10 +209,9 @@ class Rounds:
         averaged = turnout.averaged(number) if number == job.rounds else 0
         voices, contributions = self._defence.voices(number), {}
         mix = mix_of(voices, number, job, averaged, self._devices_taper)
-        if curator := self._curator:
-            noise = curator.noise(spent := self._history.privacy_spent, number)
-            mix = curator.protect(mix, {n: self._model.lengths[n][0] for n in updates}, noise)
-            self._history.note_privacy(spent := spent + noise**-2, curator.epsilon(spent))
+        if self._curator:
+            lengths = {name: self._model.lengths[name][0] for name in updates}
+            mix = self._curator.protect(mix, lengths, job.rounds_after(number))
         for name, update in sorted(updates.items()):
             share = mix.factors[name].samples * voices[name].weights if name in voices else 0.0
             contributions[name] = self._devices[name].contribute(update, number, share)

@@ -18,9 +18,10 @@ from coordinator.dashboard.link import link_file
 from coordinator.editions import EDITION_PREFIX, Setup
 from coordinator.fleet import Registry
 from coordinator.history import History
+from coordinator.job import Job
 from coordinator.job_file import JobFile
 from coordinator.machine import CoordinatorMachine, Enrolled
-from coordinator.records import PROGRESS_KEY, SETUP_KEY, Progress
+from coordinator.records import PROGRESS_KEY, SETUP_KEY
 from coordinator.workshop import Workshop
 from fedling.compiler.errors import SampleError
 from fedling.files import locked
@@ -57,7 +58,7 @@ def serve(job_file: JobFile, exit_when_done: bool) -> None:
             if exit_when_done and _is_finished(job_file, store.load()):
                 log.info("the job is finished; raise `rounds` to go on")
                 return
-            _check_budget(job_file, store.load())
+            _guard_budget(job, store)
             if job.dashboard.is_on:
                 from coordinator.dashboard.server import start_dashboard
 
@@ -136,11 +137,12 @@ def _earlier_jobs(folder: Path) -> list[Path]:
     return list(itertools.takewhile(Path.exists, places))
 
 
-def _check_budget(job_file: JobFile, saved: Saved) -> None:
-    progress = unpack(saved.get(PROGRESS_KEY, pack({})), Progress)
-    curator = Curator.of(job_file.job, os.urandom)
-    if curator and not job_file.job.ends_at(progress.version):
-        curator.check(progress.privacy_spent)
+def _guard_budget(job: Job, store: Store) -> None:
+    """No fall back to the spare may refund what the gateway has spent."""
+    if job.device_privacy:
+        store.always_spared = PROGRESS_KEY
+        if not (history := History(job, store.load(), Effects())).ended:
+            Curator(job.device_privacy, history, os.urandom).bound.check_not_spent()
 
 
 def _is_finished(job_file: JobFile, saved: Saved) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from coordinator import records
 from coordinator.figures import DeviceRound, DeviceSummary, RoundSummary, Spent, Summary
@@ -13,7 +13,7 @@ from fedling.data.spec import Task
 from fedling.machine import Saved, rows_under
 from fedling.metrics import badness, metrics_of
 from fedling.packing import pack, unpack
-from fedling.protocol.messages import Choice, Score, Spending, energy_source
+from fedling.protocol.messages import Choice, Score, energy_source
 
 STATE_PREFIXES = (
     records.PROGRESS_KEY,
@@ -44,6 +44,9 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
     )
     saved = {n: unpack(r, DeviceRecord) for n, r in rows_under(rows, records.DEVICE_PREFIX).items()}
     names, devices = set(enrolled), {}
+    if job.privacy and not progress.version:
+        progress = replace(progress, privacy=(job.privacy.level, job.privacy.delta))
+    level, delta = progress.privacy or (None, None)
     doing = unpack(rows.get(records.DOING_KEY, pack({})), Doing)
     for name in sorted(names | saved.keys()):
         record = saved.get(name, DeviceRecord())
@@ -55,7 +58,7 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
             seen = pulse.devices.get(name, "online") if serving else "unknown"
         activity = doing.open.get(name, ("",))[0] if serving and name in names else ""
         devices[name] = _device(
-            record, seen if name in names else "revoked", activity, job, progress
+            record, seen if name in names else "revoked", activity, job.task, progress
         )
     if layers := min((d.frozen_layers for d in devices.values() if d.updates_applied), default=0):
         untrained = f"no device has the memory to train the first {layers} of the layers"
@@ -77,9 +80,9 @@ def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> 
         time_source="modelled" if records.MODELLED_KEY in rows else "measured",
         messages_refused=pulse.messages_refused,
         devices=devices,
-        history=_history(rows, job),
-        privacy=job.privacy.level if job.privacy else None,
-        delta=job.privacy.delta if job.privacy else None,
+        history=_history(rows, losses=level != "sample"),
+        privacy=level,
+        delta=delta,
     )
 
 
@@ -114,15 +117,14 @@ def _spent(cost: Cost) -> Spent:
 
 
 def _device(
-    record: DeviceRecord, state: str, activity: str, job: Job, progress: Progress
+    record: DeviceRecord, state: str, activity: str, task: Task, progress: Progress
 ) -> DeviceSummary:
-    profile, task, threshold = record.profile, job.task, progress.threshold
-    spending = (record.spending or Spending(0, 0)) if job.sample_privacy else None
+    profile, threshold, spending = record.profile, progress.threshold, record.spending
     return DeviceSummary(
         **asdict(_spent(record.total)),
         updates_applied=record.updates_applied,
         updates_refused=record.updates_refused,
-        epsilon=spending.epsilon if spending else progress.epsilon if job.privacy else None,
+        epsilon=spending.epsilon if spending else progress.epsilon if progress.privacy else None,
         epsilon_total=spending.total if spending else None,
         state=state,
         last_error=record.last_error,
@@ -151,7 +153,7 @@ def _device(
     )
 
 
-def _history(rows: Saved, job: Job) -> list[RoundSummary]:
+def _history(rows: Saved, losses: bool) -> list[RoundSummary]:
     kinds, history = [rows_under(rows, prefix) for prefix in HISTORY_PREFIXES[1:]], []
     for key, row in rows_under(rows, records.ROUND_PREFIX).items():
         record = unpack(row, RoundRecord)
@@ -161,7 +163,7 @@ def _history(rows: Saved, job: Job) -> list[RoundSummary]:
                 **asdict(_spent(part.cost)),
                 steps=part.steps,
                 staleness=part.staleness,
-                loss=None if job.sample_privacy else part.loss,
+                loss=part.loss if losses else None,
                 share=part.share,
             )
             for name, part in record.devices.items()

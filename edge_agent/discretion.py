@@ -7,7 +7,7 @@ from fedling.data.spec import DataSpec
 from fedling.errors import OUT_OF_MEMORY, PrivacyError, Shortage
 from fedling.plan.format import Plan
 from fedling.plan.privacy import Budget
-from fedling.privacy.allowance import Allowance
+from fedling.privacy.allowance import Allowance, owners_bound
 from fedling.privacy.ledger import Ledger
 
 NOT_PRIVATE = "its owner allows only jobs whose `privacy` protects each sample"
@@ -26,8 +26,12 @@ class Discretion:
     _logged: str = ""
 
     def admit(self, spec: DataSpec, plan: Plan | None) -> None:
-        if self.limit and not (spec.private and (plan is None or plan.recipe.privacy)):
+        """Ask before the data is read, since even whether it suits a job is an answer."""
+        if self.limit is None:
+            return
+        if not (spec.private and (plan is None or plan.recipe.privacy)):
             raise PrivacyError(NOT_PRIVATE)
+        owners_bound(self.ledger.accounts(), self.limit).check_not_spent()
 
     def allowance(self, job: bytes, plan: Plan) -> Allowance | None:
         budget = plan.recipe.privacy

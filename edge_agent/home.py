@@ -96,9 +96,8 @@ class Home:
         membership, accounts = self.membership(), ledger.Ledger(self.folder).accounts()
         limit = membership.privacy_limit or other.privacy_limit()
         other.join(replace(membership, privacy_limit=limit))
-        for job, account in accounts.items():
-            ledger.Ledger(other.folder).book(job, account)
-        rows = read_rows(self.state, "")
+        ledger.Ledger(other.folder).adopt(accounts)
+        rows = read_rows(self.state, "") if limit == membership.privacy_limit else {}
         with closing(Store(other.state, replaceable=True)) as store:
             store.commit(dict.fromkeys(store.load()) | rows)
         for name in (name for name in LEDGER_FILES if (self.folder / name).exists()):

@@ -6,7 +6,7 @@ from edge_agent.own_model import OwnModel
 from fedling.data.spec import DataSpec
 from fedling.machine import Event, Work
 from fedling.plan.format import Plan, Precision, Sample, Weights
-from fedling.privacy.allowance import Dose
+from fedling.plan.privacy import Dose
 from fedling.protocol.messages import Census, Choice, Score, Spending, Task
 
 

@@ -38,6 +38,7 @@ from fedling.data.spec import DataSpec, counted
 from fedling.errors import OUT_OF_MEMORY, FedlingError, PrivacyError, Shortage
 from fedling.machine import Event, Work
 from fedling.packing import digest, pack
+from fedling.plan.batches import blank_batch
 from fedling.plan.format import Array, Plan
 from fedling.plan.memory import READER_MIB, need_mib, rounded_room_mib, scoring_need_mib
 from fedling.privacy.allowance import Allowance
@@ -121,7 +122,8 @@ class Workshop:
             self._discretion.note(f"skipped {counted(data.skipped)}" * bool(data.skipped))
         else:
             self._findings = _findings_of(data, room_mib)
-        data.require(data.train)
+        if not plan.recipe.privacy:  # Or a job could ask, for nothing, whether a sample is there.
+            data.require(data.train)
         return data
 
     def _tell_spending(self, allowance: Allowance) -> None:
@@ -204,8 +206,7 @@ def _trial_batch(data: Dataset) -> tuple[Array, Array]:
     """Trials compare losses, and their outcome is told. So under privacy they run on zeros."""
     size = data.plan.recipe.batch_size
     if data.plan.recipe.privacy:
-        batch = data.train[np.zeros(size, np.int64)]
-        return np.zeros_like(batch.x), np.zeros_like(batch.y)
+        return blank_batch(data.plan, size)
     batch = data.train[np.arange(min(size, len(data.train)))]
     return batch.x, batch.y
 

@@ -22,8 +22,11 @@ class ConfigError(FedlingError):
     pass
 
 
-def read_config(path: Path, kind: type[T], settings: Sequence[str] = ()) -> T:
-    """`settings` are KEY=VALUE texts, with dotted keys, that override the file."""
+def read_config(
+    path: Path, kind: type[T], settings: Sequence[str] = (), never_blank: str = ""
+) -> T:
+    """`settings` are KEY=VALUE texts, with dotted keys, that override the file. A blank key takes
+    its default, but for the one whose default would be a danger."""
     with path.open("rb") as file:
         text = file.read(MAX_FILE_BYTES + 1)
     if len(text) > MAX_FILE_BYTES:
@@ -31,6 +34,7 @@ def read_config(path: Path, kind: type[T], settings: Sequence[str] = ()) -> T:
     schema = inspect.type_info(kind)
     reader = _Reader(str(path))
     values = reader.read(text, f"{path}, line {{line}}", schema)
+    is_blank = isinstance(values, dict) and values.get(never_blank, "") is None
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not equals:
@@ -38,6 +42,8 @@ def read_config(path: Path, kind: type[T], settings: Sequence[str] = ()) -> T:
         nested = "".join(f"{' ' * i}{part}:\n" for i, part in enumerate(key.strip().split(".")))
         text = f"{nested}{' ' * len(nested)}{value}".encode(errors="replace")
         values = _merged(values, reader.read(text, f"--set {setting}", schema))
+    if is_blank and not values[never_blank]:
+        raise ConfigError(f"{path}: `{never_blank}` is empty; give its keys, or remove it")
     try:
         return msgspec.convert(_without_blanks(values), kind, strict=False)
     except msgspec.ValidationError as error:
@@ -156,7 +162,8 @@ class _Reader:
 def _home_of(key: str, struct: inspect.StructType) -> str:
     """Finds a key that is right but for its indentation."""
     for field in struct.fields:
-        inner = field.type.fields if isinstance(field.type, inspect.StructType) else ()
+        kinds = field.type.types if isinstance(field.type, inspect.UnionType) else [field.type]
+        inner = (f for kind in kinds if isinstance(kind, inspect.StructType) for f in kind.fields)
         if any(other.encode_name == key for other in inner):
             return f"it belongs under '{field.encode_name}'"
     return ""

@@ -33,6 +33,8 @@ class Store:
         """A replaceable store starts empty when neither it nor its spare can be read."""
         self._path = path
         self._unspared_bytes = 0
+        self.always_spared = ""
+        """A commit that changes this row is done only once the spare has it too."""
         make_private_folder(path.parent)
         for draft in path.parent.glob(f".{path.name}.*"):
             draft.unlink()
@@ -65,7 +67,9 @@ class Store:
             raise self._unwritable(error) from error
         self._unspared_bytes += PAGE_BYTES + sum(len(value) for _, value, _ in rows)
         size_bytes = PAGE_BYTES * self._db.execute("PRAGMA page_count").fetchone()[0]
-        if self._unspared_bytes > SPARE_AFTER_SIZES * size_bytes:
+        if self.always_spared in changes:
+            self.renew_spare()
+        elif self._unspared_bytes > SPARE_AFTER_SIZES * size_bytes:
             self._try_to_renew_spare()
 
     def erase(self, *prefixes: str) -> None:

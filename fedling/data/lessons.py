@@ -15,6 +15,7 @@ from fedling.data.names import key_of
 from fedling.data.scaling import model_inputs, raw_inputs
 from fedling.errors import FedlingError
 from fedling.plan import ports
+from fedling.plan.batches import blank_batch
 from fedling.plan.format import Array, Plan
 from fedling.plan.memory import GENERATED_BYTES
 from fedling.plan.remedies import Anchor, Augment, Generator
@@ -58,8 +59,7 @@ class Lessons:
     def batch(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         plan, train = self.data.plan, self.data.train
         if not len(rows):
-            x, y = self.batch(np.zeros(1, np.int64), rng)
-            return x[:0], y[:0]
+            return blank_batch(plan, 0)
         batch = self.data.batch(train.ends[rows], rng)
         x, y = batch.x, batch.y
         if self._pools:

@@ -46,9 +46,7 @@ class Shelf:
         state = spec, digest(keys.data), ignored
         if self._last is None or self._last[0] != state:
             with self._alone():
-                index = self._index_for(
-                    replace(spec, holdout=0, stride=1, normal=(), private=False), keys
-                )
+                index = self._index_for(replace(spec, holdout=0, stride=1, normal=()), keys)
                 if len(index.entries(keys)) < len(keys):
                     keys = self._read(index)
                 self._last = state, self._open(index, spec, keys, ignored)

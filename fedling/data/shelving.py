@@ -41,7 +41,7 @@ class Shelver:
         first, salt, whole = self._index.rows, 0, True
         for block in (block for block in blocks if len(block.x)):
             count, x_type = len(block.x), "uint8" if block.x.dtype == np.uint8 else "<f4"
-            whole = whole and x_type != "uint8" and _could_index(block.x)
+            whole = whole and x_type != "uint8" and _could_index(block.x, self._index.asked.private)
             x, y = np.ascontiguousarray(block.x, x_type), self._labels(block, file)
             named = block.names is not None
             self._check(Layout(x_type, x.shape[1:], y.shape[1:], named, block.columns), file)
@@ -107,5 +107,8 @@ class Shelver:
         return self._codes[key]
 
 
-def _could_index(x: Array) -> bool:
-    return x.dtype.kind in "iu" and max(int(x.max(initial=0)), -int(x.min(initial=0))) <= MAX_EXACT
+def _could_index(x: Array, private: bool) -> bool:
+    """The answer is told, so under privacy it goes by the type alone."""
+    if x.dtype.kind not in "iu":
+        return False
+    return private or max(int(x.max(initial=0)), -int(x.min(initial=0))) <= MAX_EXACT

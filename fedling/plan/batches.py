@@ -47,6 +47,13 @@ def parts(plan: Plan, x: Array, y: Array) -> Iterator[Part]:
         yield Part(rows, targets[rows], shares[rows])
 
 
+def blank_batch(plan: Plan, count: int) -> tuple[Array, Array]:
+    x = np.zeros((count, *plan.recipe.sample.shape), plan.recipe.sample.dtype)
+    if plan.recipe.task == "classification":
+        return x, np.zeros(count, np.int64)
+    return x, np.zeros((count, *plan.output_shape), np.float32)
+
+
 def _checked_targets(plan: Plan, y: Array, count: int) -> Array:
     regression = plan.recipe.task != "classification"
     shape = (count, *plan.output_shape) if regression else (count,)

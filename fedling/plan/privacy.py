@@ -10,6 +10,9 @@ MIN_DELTA, MAX_DELTA, USUAL_DELTA = 1e-12, 0.01, 1e-5
 
 MAX_PART_SIZE = 64
 
+JOB_IS_SPENT = "its privacy budget for this job is spent; raise privacy.epsilon to go on"
+LIMIT_IS_REACHED = "it has reached its owner's limit on epsilon"
+
 
 class Budget(Struct, frozen=True):
     epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)]
@@ -26,6 +29,16 @@ class Privacy(Budget, frozen=True):
     clip_norm: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
     rank: Annotated[int, Meta(ge=0, le=1024)] = 0
     sparsity: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
+
+
+class Dose(Struct, frozen=True):
+    """How a task is made private. Each step takes each sample at the `rate`. Noise is in
+    sensitivities, and `samples` a noisy count."""
+
+    samples: int
+    count_noise: float
+    rate: float
+    noise: float
 
 
 class Projection(Struct, frozen=True, array_like=True):

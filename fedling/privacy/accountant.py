@@ -20,8 +20,8 @@ NO_COST = np.zeros(len(ORDERS))
 
 LEAST_NOISE, MOST_NOISE = 0.1, 1e6
 
-SPENT_SHARE = 0.995
-"""Past this much of a budget, the rest would buy only noise."""
+LEAST_REST = 0.1
+"""Of what a task has cost on average. A smaller rest of a budget would buy only noise."""
 
 _HOPELESS, _TAIL, _CLOSE, _SLACK = 60, 12, 1.0005, 1 + 1e-9
 
@@ -53,10 +53,11 @@ def epsilon_of(cost: Array, delta: float) -> float:
 
 @dataclass(frozen=True)
 class Bound:
-    """A budget, what has been `spent` of it, and what is said once it is reached."""
+    """A budget, what so many `tasks` have `spent` of it, and what is said once it is reached."""
 
     budget: Budget
     spent: Array = field(default_factory=NO_COST.copy)
+    tasks: int = 0
     reason: str = "the privacy budget is too small for so many steps"
 
     def allows(self, cost: Array) -> bool:
@@ -67,8 +68,7 @@ class Bound:
             raise PrivacyError(self.reason)
 
     def check_not_spent(self) -> None:
-        if epsilon_of(self.spent, self.budget.delta) > SPENT_SHARE * self.budget.epsilon:
-            raise PrivacyError(self.reason)
+        self.check(LEAST_REST * self.spent / max(self.tasks, 1))
 
 
 def noise_within(bounds: Collection[Bound], steps: float, rate: float = 1.0) -> float:

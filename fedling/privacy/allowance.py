@@ -7,13 +7,11 @@ the rate of sampling and the noise of the steps.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import Struct
 
-from fedling.plan.format import Array
-from fedling.plan.privacy import Budget
+from fedling.plan.privacy import JOB_IS_SPENT, LIMIT_IS_REACHED, Budget, Dose
 from fedling.privacy.accountant import Bound, cost_of, epsilon_of, noise_within
 from fedling.privacy.ledger import Account, Ledger, total_cost
-from fedling.privacy.randomness import Gaussian
+from fedling.privacy.randomness import secret_gaussian
 from fedling.protocol.messages import Spending, Task
 
 COUNT_SHARE = 0.005
@@ -21,21 +19,6 @@ COUNT_SHARE = 0.005
 
 CHANGED = 4
 """A later count replaces the one in use if it is so many of its deviations away."""
-
-JOB_IS_SPENT = "its privacy budget for this job is spent; raise privacy.epsilon to go on"
-LIMIT_IS_REACHED = "it has reached its owner's limit on epsilon"
-
-
-class Dose(Struct, frozen=True):
-    """How a task is made private. Each step takes each sample at the `rate`."""
-
-    samples: int
-    count_noise: float
-    rate: float
-    noise: float
-
-    def cost(self, steps: int) -> Array:
-        return np.asarray(cost_of(self.count_noise) + steps * cost_of(self.noise, self.rate))
 
 
 @dataclass(frozen=True)
@@ -63,7 +46,7 @@ class Allowance:
         rounds = max(task.round - (account.first_round or task.round), account.tasks) + 1
         later_tasks = task.rounds_left * (account.tasks + 1) / rounds
         count_noise = noise_within(bounds, (1 + later_tasks * bool(account.tasks)) / COUNT_SHARE)
-        counted = samples + float(Gaussian().draw((), count_noise))
+        counted = samples + float(secret_gaussian().draw((), count_noise))
         if account.tasks and abs(counted - account.samples) < CHANGED * count_noise:
             counted = account.samples
         counted = max(round(counted), 1)
@@ -73,7 +56,8 @@ class Allowance:
 
     def charge(self, task: Task, dose: Dose) -> None:
         """For a task that is done. One that is dropped halfway shows nothing, and costs nothing."""
-        cost, account = dose.cost(task.steps), self.ledger.accounts().get(self.job, Account())
+        cost = cost_of(dose.count_noise) + task.steps * cost_of(dose.noise, dose.rate)
+        account = self.ledger.accounts().get(self.job, Account())
         for bound in self._bounds():
             bound.check(cost)
         history = dose.samples, account.first_round or task.round, account.tasks + 1
@@ -81,6 +65,11 @@ class Allowance:
 
     def _bounds(self) -> list[Bound]:
         accounts = self.ledger.accounts()
-        own = Bound(self.budget, np.array(accounts.get(self.job, Account()).cost), JOB_IS_SPENT)
-        owners = [Bound(self.limit, total_cost(accounts), LIMIT_IS_REACHED)] if self.limit else []
-        return [*owners, own]
+        account = accounts.get(self.job, Account())
+        own = Bound(self.budget, np.array(account.cost), account.tasks, JOB_IS_SPENT)
+        return [owners_bound(accounts, self.limit), own] if self.limit else [own]
+
+
+def owners_bound(accounts: dict[bytes, Account], limit: Budget) -> Bound:
+    tasks = sum(account.tasks for account in accounts.values())
+    return Bound(limit, total_cost(accounts), tasks, LIMIT_IS_REACHED)

@@ -62,6 +62,12 @@ class Ledger:
     def book(self, job: bytes, account: Account) -> None:
         self._write(self.accounts() | {job: account})
 
+    def adopt(self, others: dict[bytes, Account]) -> None:
+        """Of a job that both have, one holds an earlier state of the other, and the later stays."""
+        own = self.accounts()
+        later = {j: each for j, each in others.items() if each.tasks > own.get(j, Account()).tasks}
+        self._write(own | later)
+
     def _write(self, accounts: dict[bytes, Account]) -> None:
         data = with_digest(pack(_Book(LEDGER_FORMAT, accounts)))
         try:

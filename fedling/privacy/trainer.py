@@ -10,7 +10,7 @@ from fedling.plan.batches import parts
 from fedling.plan.format import Array, Plan, Weights
 from fedling.plan.trainer import Guidance, Learner, PartLearner, draw
 from fedling.privacy.projection import carriers_of, masks_of, rebuilt, released_shapes
-from fedling.privacy.randomness import Gaussian, secret_generator
+from fedling.privacy.randomness import secret_gaussian, secret_generator
 
 
 def suited_to(plan: Plan, learner: PartLearner) -> Learner:
@@ -52,7 +52,7 @@ class PrivateTrainer(Learner):
     ) -> float:
         """The batch may be empty. The loss stays unknown, and `rng`, which others may know, unused.
         The sums are divided by the batch's expected size, since its true size is secret."""
-        plan, gaussian = self._plan, Gaussian()
+        plan, gaussian = self._plan, secret_gaussian()
         ranked = any(projection.rank for projection in plan.projections)
         carriers = carriers_of(plan, self.weights(), secret_generator()) if ranked else {}
         sums = self.clipped_sums(x, y, carriers, features)

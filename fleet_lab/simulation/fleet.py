@@ -1,5 +1,6 @@
 """A whole fleet in one process, reproducible from the job's seed."""
 
+import os
 import threading
 from contextlib import closing
 from functools import partial
@@ -165,7 +166,8 @@ class SimulatedFleet(Fleet):
 
     def _boot_coordinator(self, _saved: Saved) -> Program:
         job, keys = self.job_file.job, self._members.keys
-        build = partial(CoordinatorMachine, job, keys, self.exit_when_done, self._rng.randbytes)
+        entropy = os.urandom if job.privacy else self._rng.randbytes
+        build = partial(CoordinatorMachine, job, keys, self.exit_when_done, entropy)
         return Program(build, lambda work: (self._gateway.perform(work), 0.0))
 
     def _boot_agent(self, device: DeviceSpec, saved: Saved) -> Program:

@@ -34,7 +34,7 @@ FETCHED_VALUES = 2**22
 
 class Baselines:
     def __init__(self, scenario: Scenario) -> None:
-        job_file = scenario.job_file("privacy=")
+        job_file = scenario.job_file()
         job = self._job = job_file.job
         sources = [Source(path) for path in scenario.data.values()]
         stocks = [stock_of(source, job.spec) for source in sources]

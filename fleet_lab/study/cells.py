@@ -123,11 +123,13 @@ def read_cells(path: Path, data: Path | None, settings: Sequence[str]) -> list[C
         methods = tuple(dict.fromkeys(case.methods or study.methods))
         for seed in range(job_file.job.seed, job_file.job.seed + study.seeds):
             seeded = JobFile.read(job_file.path, settings=(*given, f"seed={seed}"))
+            plain = JobFile.read(job_file.path, settings=(*seeded.settings, "privacy="))
             if seeded.job.rounds == "endless":
                 raise ConfigError("a study needs a number of `rounds`")
             for training in dict.fromkeys(TRAININGS[method] for method in methods):
                 own = tuple(method for method in methods if TRAININGS[method] == training)
-                cells.append(Cell(case, training, own, seed, seeded, dealt, fleet, mislabelled))
+                used = seeded if training == "federated" else plain
+                cells.append(Cell(case, training, own, seed, used, dealt, fleet, mislabelled))
     return cells
 
 

@@ -218,6 +218,17 @@ def test_one_more_sample_moves_the_sum_by_at_most_the_norm(method, count, size, 
     assert size != 1 or np.hypot.reduce(moves) > CLIP / 20
 
 
+@pytest.mark.parametrize("mean", [1e2, 1e3, 1e5])
+def test_terms_that_cancel_do_not_hide_a_norm(mean):
+    plan, weights = private(
+        with_head(nn.Conv1d(16, 64, 3), nn.InstanceNorm1d(64), nn.ReLU()), (16, 8)
+    )
+    trainer, (x, y) = started(plan, weights), batch_for(plan, 40)
+    for row in range(len(x)):
+        sums = trainer.clipped_sums(mean + 0.1 * x[[row]], y[[row]], {})
+        assert np.hypot.reduce(list(map(length_of, sums.values()))) <= CLIP
+
+
 def test_the_torch_engine_takes_the_same_step(method):
     module, plan, weights = method
     x, y = batch_for(plan, 11)

@@ -63,5 +63,12 @@ def test_a_gateway_with_no_budget_left_does_not_start(job, programs):
     programs.run("fedling", "serve", job, "--exit-when-done")
     more = "fedling", "serve", job, "--exit-when-done", "--set", "rounds=3"
     assert "budget is spent; raise privacy.epsilon" in programs.run(*more, code=1)
-    programs.run(*more, "--set", "privacy.epsilon=4")
+    serve = programs.start("fedling", "serve", job, "--set=rounds=3", "--set=privacy.epsilon=4")
+    wait_for(lambda: "round 3: accuracy" in serve.log.read_text())
+    serve.kill()
+    serve.wait()
+    for file in job.parent.glob("state/jobs/job/job.db*"):
+        if file.suffix != ".spare":
+            file.unlink()
+    assert "the job is finished" in programs.run(*more, "--set=privacy.epsilon=4")
     assert 3.98 < device_of(programs, job)["epsilon"] <= 4

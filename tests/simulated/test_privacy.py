@@ -14,6 +14,7 @@ from support.jobs import points, write_model
 from coordinator.gate import Gate
 from coordinator.global_model import GlobalModel
 from coordinator.job_file import JobFile
+from coordinator.summary import summarize
 from edge_agent.discretion import WITHHELD
 from fedling.codec.decode import decode
 from fedling.codec.tensors import length_of
@@ -180,6 +181,38 @@ def test_an_error_in_the_data_is_told_only_on_the_device(start, heard, tmp_path,
     assert "secret.npz: y holds fractions" in caplog.text
 
 
+def test_a_device_with_no_usable_sample_looks_like_any_other(start, tmp_path):
+    np.savez(data := tmp_path / "unknown.npz", x=np.ones((5, 24)), y=np.full(5, 7))
+    device = start(PRIVATE, "rounds=2", fleet="[{}]", data=data).finish().devices["d0"]
+    assert (device.updates_applied, device.last_error) == (2, "")
+
+
+def test_a_job_stops_when_no_device_has_budget_left(start):
+    (fleet := start(PRIVATE, "rounds=3", fleet="[{steps_per_s: 10}]")).wait_for_round(2)
+    fleet.run_for(0.25)
+    fleet.kill("d0")
+    fleet.start("d0")
+    summary = fleet.finish()
+    assert (summary.rounds, summary.state) == (2, "stopped")
+    assert "budget for this job is spent" in summary.devices["d0"].last_error
+
+
+def test_a_model_is_never_called_private_because_the_job_file_now_is(start, job):
+    (fleet := start("rounds=1")).finish()
+    edited = JobFile.read(job, settings=[PRIVATE]).job
+    summary = summarize(fleet.nodes[fleet.coordinator].disk.rows, fleet.names, False, edited)
+    assert (summary.privacy, summary.devices["d0"].epsilon) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"), [("privacy:", "`privacy` is empty"), ("epsilon: 3", "under 'privacy'")]
+)
+def test_a_slip_in_the_job_file_does_not_turn_privacy_off(job, lines, cause):
+    job.write_text(f"{job.read_text()}{lines}\n")
+    with pytest.raises(ConfigError, match=cause):
+        JobFile.read(job)
+
+
 def test_batch_norm_becomes_group_norm(start, job):
     write_model(job.parent, "nn.Linear(24, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 3)")
     assert (fleet := start(PRIVATE)).finish().metrics["accuracy"] > 0.9
@@ -206,9 +239,12 @@ def test_what_would_leak_is_refused_with_the_reason(job, setting, reason):
         JobFile.read(job, settings=[PRIVATE, setting])
 
 
-def test_no_row_of_a_table_is_in_two_samples(job):
-    table = "data={format: table, label: a, window: 5, horizon: 2}"
-    assert JobFile.read(job, settings=[PRIVATE, table, "privacy.examples=e"]).job.spec.stride == 7
+@pytest.mark.parametrize(("keys", "stride"), [("window: 5, horizon: 2", 7), ("horizon: 1", 2)])
+def test_no_row_of_a_table_is_in_two_samples(job, keys, stride):
+    table = f"data={{format: table, label: a, {keys}}}"
+    assert (
+        JobFile.read(job, settings=[PRIVATE, table, "privacy.examples=e"]).job.spec.stride == stride
+    )
 
 
 CANARIES = 2000

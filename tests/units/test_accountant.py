@@ -11,8 +11,9 @@ from fedling.errors import PrivacyError
 from fedling.plan.privacy import Budget
 from fedling.privacy.accountant import ORDERS, Bound, cost_of, epsilon_of, noise_within
 from fedling.privacy.allowance import Allowance
+from fedling.privacy.gaussian import Gaussian
 from fedling.privacy.ledger import LEDGER_FILES, Ledger
-from fedling.privacy.randomness import Gaussian, poisson_sample
+from fedling.privacy.randomness import poisson_sample
 from fedling.protocol.messages import Task
 
 
@@ -92,6 +93,12 @@ def test_uneven_tasks_use_nearly_all_and_add_up_as_dp_accounting_says(ledger):
     assert theirs.get_epsilon(1e-5) == pytest.approx(3, rel=0.02)
     with pytest.raises(PrivacyError, match="budget for this job is spent"):
         list(take_part(allowance, [11], 11))
+
+
+def test_a_long_job_reaches_its_last_round(ledger):
+    allowance = Allowance(ledger, b"a", Budget(3))
+    assert len(list(take_part(allowance, range(1, 201), 200))) == 200
+    assert 2.99 < allowance.spending().epsilon <= 3
 
 
 def test_a_device_that_is_seldom_asked_still_uses_most(ledger):

@@ -33,7 +33,7 @@ def clipped_sums(
         else:
             released[ports.gradient(position)] = form
     first, *rest = (form.squares(given.get(ports.mask(port))) for port, form in released.items())
-    norms = sum(rest, first).abs().sqrt()
+    norms = sum(rest, first).sqrt()
     limits = given[ports.SHARES] * (MARGIN * clip_norm)
     factors = (limits / (norms + 1e-12)).clamp(max=1)
     return {port: form.total(factors) for port, form in released.items()} | {ports.NORMS: norms}

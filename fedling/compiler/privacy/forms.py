@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from fedling.compiler.trace import Shape
 
+ROUNDING = 4e-6
+
 
 def pairs_are_fewer(uses: int, outputs: int, inputs: int) -> bool:
     """Whether a norm from all pairs of a weight's uses takes less work than its gradient would."""
@@ -75,7 +77,7 @@ class Outer:
             return (outputs @ mask.flatten(1) * inputs).sum(1)
         if mask is not None or not self.saves_work:
             return self.stored().squares(mask)
-        return (left @ left.mT * (right @ right.mT)).sum((1, 2))
+        return _bounded_sum(left @ left.mT * (right @ right.mT))
 
     def total(self, factors: Tensor) -> Tensor:
         if not self.saves_work:
@@ -103,7 +105,7 @@ class Rows:
 
     def squares(self, mask: Tensor | None = None) -> Tensor:
         same_row = (self.index[:, :, None] == self.index[:, None]).float()
-        return (self.entries @ self.entries.mT * same_row).sum((1, 2))
+        return _bounded_sum(self.entries @ self.entries.mT * same_row)
 
     def total(self, factors: Tensor) -> Tensor:
         scaled = (self.entries * factors[:, None, None]).flatten(0, 1)
@@ -111,6 +113,14 @@ class Rows:
 
 
 Form = Stored | Outer | Rows
+
+
+def _bounded_sum(pairs: Tensor) -> Tensor:
+    """Large terms may cancel, as after inputs with a large mean. What rounding can then hide is
+    added, so that the norm is never too small."""
+    own = (pairs * (torch.arange(pairs.shape[1])[:, None] == torch.arange(pairs.shape[1]))).sum(2)
+    reach = own.sqrt().sum(1)
+    return pairs.sum((1, 2)).abs() + ROUNDING * reach * reach
 
 
 def added(first: Form, second: Form) -> Form:
