@@ -6,12 +6,13 @@ TEXT is a folder in which models/sst2/write_data.py has run. The top three layer
 learn, by Adam on Poisson batches. For each method and budget, every one of the same four learning
 rates is tried once, and the best on the dev set is then run with three new seeds and scored on the
 test set. The tuning is not charged to the budget. With a GPU, the torch engine takes the steps.
+Each finished run is kept in TEXT, so the grid carries on where it was stopped.
 """
 
 import argparse
+import json
 import multiprocessing
 import statistics
-import sys
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -73,7 +74,7 @@ def plan_of(folder: Path, method: str) -> Plan:
     return compile_module(module_of(folder, method, 0), recipe)[0]
 
 
-def accuracies(folder: Path, epochs: int, run: Run) -> tuple[float, float]:
+def accuracies(folder: Path, epochs: int, run: Run) -> tuple[Run, float, float]:
     """On the dev set and on the test set."""
     torch.set_num_threads(1)
     plan, module = plan_of(folder, run.method), module_of(folder, run.method, run.seed)
@@ -91,8 +92,7 @@ def accuracies(folder: Path, epochs: int, run: Run) -> tuple[float, float]:
         trainer.step(x[rows], y[rows], run.rate * min(2 - 2 * step / steps, 1), rng, known)
     engine.load(weights | trainer.weights())
     dev, test = (accuracy(module, folder / f"{split}.npz", device) for split in ("dev", "test"))
-    print(run, f"dev {dev:.4f}, test {test:.4f}", file=sys.stderr, flush=True)
-    return dev, test
+    return run, dev, test
 
 
 @torch.no_grad()
@@ -107,22 +107,25 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     options = parser.parse_args()
-    cells, train = (
-        list(product(options.methods, EPSILONS)),
-        partial(accuracies, options.folder, options.epochs),
-    )
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        trials = [Run(*cell, rate, 0) for cell in cells for rate in RATES]
-        dev = {run: scores[0] for run, scores in zip(trials, pool.map(train, trials), strict=True)}
-        best = [max((run for run in trials if run[:2] == cell), key=dev.get) for cell in cells]
-        finals = [run._replace(seed=seed) for run in best for seed in SEEDS]
-        test = {run: scores[1] for run, scores in zip(finals, pool.map(train, finals), strict=True)}
+    cells, log = list(product(METHODS, EPSILONS)), options.folder / f"runs-{options.epochs}.jsonl"
+    lines = log.read_text().splitlines() if log.exists() else []
+    done = {Run(*row[:4]): row[4:] for row in map(json.loads, lines)}
+    train = partial(accuracies, options.folder, options.epochs)
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool, log.open("a") as file:
+
+        def finish(runs: list[Run]) -> None:
+            for run, *scores in pool.imap_unordered(train, [r for r in runs if r not in done]):
+                done[run] = scores
+                print(json.dumps([*run, *scores]), file=file, flush=True)
+
+        finish(trials := [Run(*cell, rate, 0) for cell in cells for rate in RATES])
+        best = [max((r for r in trials if r[:2] == c), key=lambda r: done[r][0]) for c in cells]
+        finish([run._replace(seed=seed) for run in best for seed in SEEDS])
     print_row("Method", "Epsilon", "Learning rate", "Test accuracy, %", "By seed")
     print_row(*["---"] * 5)
     for run in best:
-        each = [100 * test[run._replace(seed=seed)] for seed in SEEDS]
+        each = [100 * done[run._replace(seed=seed)][1] for seed in SEEDS]
         print_row(*run[:3], f"{statistics.mean(each):.1f}", ", ".join(f"{a:.1f}" for a in each))
 
 

@@ -1,5 +1,6 @@
 """A plan's step in eager torch. It judges the compiler, and trains on a device that has torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
@@ -108,15 +109,15 @@ class TorchTrainer(PartLearner):
         with holding(self._module.train(), plan.economy.held):
             found = (self._at_once if at_once else self._in_turn)(weights, rows, draw)
         forms = {position: Stored(found[name]) for position, name in names.items()}
-        inputs = {port: self._tensor(array) for port, array in given.items()}
-        inputs[ports.SHARES] = rows[2]
+        inputs = self._tensors(given) | {ports.SHARES: rows[2]}
         sums = clipped_sums(forms, plan.projections, inputs, plan.recipe.privacy.clip_norm)
-        return {port: total.numpy(force=True) for port, total in sums.items()}
+        joined = torch.cat([total.flatten() for total in sums.values()]).cpu()
+        return {port: total.numpy(force=True) for port, total in _cut_like(sums, joined).items()}
 
     def descend(self, gradients: Mapping[str, Array], learning_rate: float) -> None:
+        tensors = self._tensors(gradients)
         for position, spec in self._plan.trained.items():
-            if (gradient := gradients.get(ports.gradient(position))) is not None:
-                self._trained[spec.name].grad = self._tensor(gradient)
+            self._trained[spec.name].grad = tensors.get(ports.gradient(position))
         self._optimize(learning_rate)
 
     def _in_turn(
@@ -198,6 +199,18 @@ class TorchTrainer(PartLearner):
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self._device)
+
+    def _tensors(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        """In one copy, since each waits for the GPU."""
+        joined = np.concatenate([np.zeros(0, np.float32), *arrays.values()], axis=None)
+        return _cut_like(arrays, torch.as_tensor(joined, device=self._device))
+
+
+def _cut_like(models: Mapping[str, Array | Tensor], joined: Tensor) -> dict[str, Tensor]:
+    pieces = torch.split(joined, [math.prod(model.shape) for model in models.values()])
+    return {
+        name: piece.view(m.shape) for (name, m), piece in zip(models.items(), pieces, strict=True)
+    }
 
 
 def _array(tensor: Tensor) -> Array:
