@@ -4,8 +4,9 @@ BIN := .venv/bin
 ARM_ROOT := build/arm64
 # Tests keep the ARM root up to date for those who have one, and skip for others.
 ANY_ARM_ROOT := $(wildcard $(ARM_ROOT)/.built)
+BENCH_DATA := $(or $(DATA),build/fashion-mnist)
 
-.PHONY: setup arm-root demo test test-long lint
+.PHONY: setup arm-root bench demo test test-long lint
 
 setup: .venv/.installed
 
@@ -30,6 +31,14 @@ test: setup $(ANY_ARM_ROOT)
 test-long: setup $(ANY_ARM_ROOT)
 	$(BIN)/pytest -n 2 -rs tests/emulated --all-cores
 	$(BIN)/pytest -n 2 tests/simulated/test_random_faults.py --seeds 1000
+
+bench: setup $(BENCH_DATA)/test.npz
+	$(BIN)/python benchmarks/side_by_side.py $(BENCH_DATA)
+
+# From Debian's dataset-fashion-mnist. The script writes beside itself.
+build/fashion-mnist/test.npz:
+	install -D -t $(@D) models/fashion_mnist/write_data.py
+	$(BIN)/python $(@D)/write_data.py /usr/share/datasets/fashion-mnist
 
 lint: setup
 	$(BIN)/ruff check .
