@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr, replace
 
 from coordinator.endpoints import Broker, Dashboard
+from coordinator.job_rules import check_rules
 from fedling.data.names import compile_pattern, key_of
 from fedling.data.spec import DataOptions, DataSpec, Task, listed
 from fedling.plan.format import SCORING_FLOPS, FineTuning, Plan, Recipe, Sample
@@ -23,6 +24,7 @@ ServerOptimizer = Literal["average", "momentum", "adam", "spectral"]
 
 ADAMW_DECAY = 0.01
 MAX_SCORING_GAP = 5
+LEAST_CLIPPED_STEP, MOST_USUAL_CLIP_NORM = 0.2, 4.0
 
 
 _TABLE_COLUMNS = "label", "features", "ignore", "time", "group"
@@ -103,6 +105,9 @@ class FineTune(Struct, frozen=True):
 class JobPrivacy(Privacy, frozen=True):
     """`examples` are data that is not private. They stand in for the devices' censuses."""
 
+    clip_norm: Positive = 0.0
+    """Where it is not given, the job fills it in."""
+
     level: Literal["sample", "device"] = "sample"
     examples: str | None = None
 
@@ -135,44 +140,21 @@ class Job(Struct, frozen=True):
     dashboard: Dashboard = field(default_factory=Dashboard)
 
     def __post_init__(self) -> None:
-        if (self.quorum or 0) > self.devices_per_round:
-            raise ValueError("quorum is above devices_per_round, so no round could close")
-        if self.bytes_per_round and self.compression == "none":
-            raise ValueError("bytes_per_round needs compression: auto")
-        if self.rounds == "endless" and self.training.learning_rate_schedule != "constant":
-            raise ValueError("a schedule needs a last round; use learning_rate_decay")
         if self.privacy:
-            self._check_privacy(self.privacy)
             # Which samples are held out depends on the others, and overlapping windows share rows.
             stride = max(self.data.stride, self.spec.span if self.sample_privacy else 1)
             force_setattr(self, "data", replace(self.data, holdout=0.0, stride=stride))
-        self._check_remedies()
-        self._check_data()
+            clip_norm = self.privacy.clip_norm or self._usual_clip_norm()
+            force_setattr(self, "privacy", replace(self.privacy, clip_norm=clip_norm))
+        check_rules(self)
 
-    def _check_privacy(self, privacy: JobPrivacy) -> None:
-        training, data, by_sample = self.training, self.data, privacy.level == "sample"
-        scores, shares = "held-out scores", "the shares of a device's classes"
-        for key, given, need in (
-            ("task: anomaly", self.task == "anomaly", f"{scores} for its threshold"),
-            ("patience", self.patience, scores),
-            ("training.personal_pull", training.personal_pull is not None, scores),
-            ("training.local_norms", training.local_norms, scores),
-            ("training.label_aware", by_sample and training.label_aware, shares),
-            ("data.generator", by_sample and data.generator, shares),
-            ("precision: int8", by_sample and training.precision == "int8", "a batch's ranges"),
-            ("data.trusted", not by_sample and data.trusted, "each update by itself"),
-        ):
-            if given:
-                raise ValueError(f"{key} cannot go with privacy, since it uses {need}")
-        if self.rounds == "endless":
-            raise ValueError("privacy spreads its budget over the rounds, so give their number")
-        if data.format != "arrays" and not privacy.examples:
-            lacking = "classes" if data.format == "images" else "columns, classes and ranges"
-            if not (data.format == "images" and data.classes):
-                raise ValueError(
-                    f"under privacy no device tells its {lacking}; name data that is not private "
-                    f"in privacy.examples{', or list data.classes' * (data.format == 'images')}"
-                )
+    def _usual_clip_norm(self) -> float:
+        """A rate that suits plain SGD is too timid for gradients that are cut to a norm of one."""
+        training = self.training
+        if self.device_privacy or training.optimizer != "sgd":
+            return 1.0
+        rate = (training.learning_rate or DEFAULT_LEARNING_RATES["sgd"]) / (1 - training.momentum)
+        return min(max(LEAST_CLIPPED_STEP / rate, 1.0), MOST_USUAL_CLIP_NORM)
 
     @property
     def sample_privacy(self) -> Privacy | None:
@@ -180,56 +162,6 @@ class Job(Struct, frozen=True):
         if self.privacy is None or self.privacy.level != "sample":
             return None
         return Privacy(*(getattr(self.privacy, key) for key in Privacy.__struct_fields__))
-
-    def _check_remedies(self) -> None:
-        training, data = self.training, self.data
-        for key, given, tasks in (
-            ("training.class_weights", training.class_weights, ["classification"]),
-            ("training.label_aware", training.label_aware, ["classification"]),
-            (
-                "training.augment",
-                training.augment != Augment(),
-                ["classification", "regression", "anomaly"],
-            ),
-            (
-                "training.personal_pull",
-                training.personal_pull is not None,
-                ["classification", "regression"],
-            ),
-            ("training.local_norms", training.local_norms, ["classification", "regression"]),
-            ("data.generator", data.generator, ["classification"]),
-            ("data.trusted", data.trusted, ["classification", "regression"]),
-            ("data.anchor", data.anchor, ["classification", "regression", "anomaly"]),
-            ("data.classes", data.classes, ["classification", "generation"]),
-            ("data.normal", data.normal, ["anomaly"]),
-        ):
-            if given and self.task not in tasks:
-                raise ValueError(f"{key} needs task: {' or '.join(tasks)}")
-        if data.trusted and self.defences == "none":
-            raise ValueError("data.trusted needs defences: auto")
-        if (training.personal_pull is not None or training.local_norms) and not data.holdout:
-            raise ValueError("a device judges its own model on held-out data; raise data.holdout")
-        if self.task == "generation" and not data.classes:
-            raise ValueError("task: generation needs the list of data.classes")
-
-    def _check_data(self) -> None:
-        data, labels = self.data, listed(self.data.label)
-        if not data.holdout and (self.patience or self.task == "anomaly"):
-            raise ValueError("`patience` and an anomaly's threshold need a data.holdout above 0")
-        if data.format == "table" and self.task != "anomaly" and not labels:
-            raise ValueError(
-                "give data.label: the name of the column to learn, or its position from 0"
-            )
-        if data.format in ("images", "audio") and self.task == "regression":
-            raise ValueError(
-                f"{data.format} have classes for labels; regression needs a table or arrays"
-            )
-        if data.pattern and self.spec.task == "classification" and "{label}" not in data.pattern:
-            raise ValueError("data.pattern needs a {label}, as in '{label}_*.wav'")
-        if len(labels) > 1 and self.task != "regression":
-            raise ValueError("several columns in data.label need task: regression")
-        if data.horizon and self.task == "anomaly":
-            raise ValueError("data.horizon is for forecasts, and an anomaly is found in its window")
 
     @property
     def device_privacy(self) -> Privacy | None:

@@ -13,6 +13,7 @@ from edge_agent.assignment import Assignment
 from edge_agent.fitness import Fitness
 from edge_agent.holdings import Holdings
 from edge_agent.meter import HOUR_S, Meter
+from edge_agent.reporter import Reporter
 from edge_agent.uplink import Uplink
 from edge_agent.work import (
     Assess,
@@ -71,13 +72,10 @@ class AgentMachine:
         self.fitness = Fitness(profile, Random(entropy(8)), saved, effects)
         self.fitness.tell(**vars(restraint))
         self._work: Chore | None = None
-        self._holds_last_version, self._lost_at_s = False, math.inf
+        self._holds_last_version = False
         self._saved_trouble = saved.get(TROUBLE_KEY, b"")
         self._halted_until_s = self._disk_retry_at_s = self._metered_at_s = -math.inf
-        self._serial, self._status_due, self._told_while_sending = 1, True, False
-        self._telling: tuple[int, Profile | None] = 0, profile
-        self._told: tuple[int, Profile | None] = self._telling
-        self._ordered_in = 0
+        self._reporter, self._told_while_sending = Reporter(profile), False
         if self.assignment.progress and not self.holdings.plan:
             self.assignment.abandon()
 
@@ -114,11 +112,10 @@ class AgentMachine:
             if reply := self.uplink.receive(event.payload, now_s):
                 self._on_reply(reply, now_s)
             elif self.uplink.in_doubt(now_s):
-                self._tell()
+                self._reporter.tell()
         elif isinstance(event, LinkChanged):
             self.uplink.link_changed(event)
-            self._lost_at_s = min(self._lost_at_s, math.inf if event.up else now_s)
-            self._tell()
+            self._reporter.on_link(event.up, now_s)
         elif isinstance(event, Result):
             self._on_result(event, now_s)
         elif isinstance(event, Restraint):
@@ -133,8 +130,10 @@ class AgentMachine:
     def _on_reply(self, reply: Reply, now_s: float) -> None:
         """A device that cannot train still takes orders, since a new plan may be its cure. Only
         a failure of the disk or of a transfer halts them, and a status follows the halt."""
-        if isinstance(reply, Order) and reply.answers == self._serial:
-            self._status_due, self._told, self._lost_at_s = False, self._telling, math.inf
+        if isinstance(reply, Order):
+            self._reporter.on_order(reply, self.uplink.sessions)
+            if reply.job != self.holdings.job:  # Even while halted, since the next may be private.
+                self.fitness.tell(skipped={}, census=None, score=None, personal=None)
         if now_s < self._halted_until_s:
             return
         if isinstance(reply, Order):
@@ -146,12 +145,11 @@ class AgentMachine:
             # A status that crossed this receipt has left the coordinator thinking it is busy.
             if self._told_while_sending and not self.assignment.round:
                 self._told_while_sending = False
-                self._tell()
+                self._reporter.tell()
 
     def _on_order(self, order: Order) -> None:
         if order.job != self.holdings.job:
             self._change_job(order.job)
-        self._ordered_in = self.uplink.sessions
         self.fitness.read_by(order.spec)
         self.holdings.set_threshold(order.threshold)
         self._holds_last_version = order.finished and order.parcel is None
@@ -162,7 +160,7 @@ class AgentMachine:
             self.holdings.want(order)
         # A fetch tells the coordinator that its push arrived. Failing that, a status does.
         if not order.answers and (self.assignment.round or not self.holdings.errand):
-            self._tell()
+            self._reporter.tell()
 
     def _on_chunk(self, chunk: Chunk) -> None:
         plan = self.holdings.plan
@@ -170,7 +168,7 @@ class AgentMachine:
             if self.holdings.plan is not plan:
                 self.fitness.forget()
             if not self._begin(errand.task):
-                self._tell()
+                self._reporter.tell()
 
     def _begin(self, task: Task | None) -> bool:
         if task is None or task.model != self.holdings.replica.digest:
@@ -250,29 +248,18 @@ class AgentMachine:
     def _fail(self, problem: str, now_s: float) -> None:
         if self.assignment.progress:
             self.assignment.abandon()
-            self._tell()
+            self._reporter.tell()
         if problem == OUT_OF_MEMORY and self.holdings.plan:
             self.fitness.on_out_of_memory(self.holdings.plan, now_s)
         self.fitness.fail(problem, now_s)
 
-    def _tell(self) -> None:
-        self._serial, self._status_due = self._serial % 127 + 1, True
-
     def _request(self, now_s: float) -> Request | None:
-        profile, session = self.fitness.profile, self.uplink.sessions
-        # Until this session has brought an order, the job may have become a private one.
-        news = (
-            session,
-            None if profile.tells_of_samples and session != self._ordered_in else profile,
-        )
-        heartbeat_s = self.uplink.heard_at_s + HEARTBEAT_S
-        halt_ended = -math.inf < self._halted_until_s <= now_s
-        if news != self._telling or halt_ended or (now_s >= heartbeat_s and not self._status_due):
-            self._tell()
-            self._telling = news
-        if halt_ended:
+        reporter, heartbeat_s = self._reporter, self.uplink.heard_at_s + HEARTBEAT_S
+        if halt_ended := -math.inf < self._halted_until_s <= now_s:
             self._halted_until_s = -math.inf
-        if self._status_due:
+        has_cause = halt_ended or (now_s >= heartbeat_s and not reporter.is_due)
+        reporter.review(self.fitness.profile, self.uplink.sessions, has_cause)
+        if reporter.is_due:
             return self._status(now_s)
         self._effects.wake_by(heartbeat_s)
         if now_s < self._halted_until_s:
@@ -281,9 +268,8 @@ class AgentMachine:
         return self.assignment.upload(chunk_bytes) or self.holdings.fetch(chunk_bytes)
 
     def _status(self, now_s: float) -> Status:
-        held, in_hand = self.holdings, self.assignment.round
+        held, in_hand, reporter = self.holdings, self.assignment.round, self._reporter
         self._told_while_sending |= bool(in_hand and not self.assignment.progress)
-        profile = None if self._told == self._telling else self._telling[1]
         state = held.job, held.plan_digest, held.replica.digest, in_hand
-        news = profile, self._meter.temperature_c, round(max(now_s - self._lost_at_s, 0))
-        return Status(self._serial, *state, self._meter.usage(), *news)
+        news = reporter.untold_profile, self._meter.temperature_c, reporter.away_s(now_s)
+        return Status(reporter.serial, *state, self._meter.usage(), *news)

@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from fedling.codec.tensors import SavedTensors, freeze, thaw
-from fedling.data.spec import Task
 from fedling.machine import Saved
-from fedling.metrics import badness
 from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
-from fedling.protocol.messages import Score
 
 OWN_KEY = "own"
 
@@ -48,9 +45,3 @@ class OwnModel:
     @property
     def tensors(self) -> Weights:
         return self.norms | self.personal
-
-
-def beats(task: Task, own: Score | None, fleets: Score | None) -> bool:
-    if not (own and fleets and own.samples and fleets.samples):
-        return False
-    return badness(task, own) < badness(task, fleets)

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_agent.assessment import assess
+from edge_agent.assessment import Assessor
 from edge_agent.engine import Engine
 from edge_agent.features import FeatureCache
-from edge_agent.own_model import OwnModel, beats
+from edge_agent.own_model import OwnModel
 from edge_agent.pace import Pace
 from edge_agent.work import Progress, Restraint, Tally, Train
 from fedling.data.lessons import Lessons
 from fedling.plan.format import Array, Weights
 from fedling.plan.trainer import Guidance, Learner
 from fedling.privacy.randomness import poisson_sample, secret_generator
-from fedling.protocol.messages import Score
 
 SLICE_S = 5.0
 """The most training that a power cut can cost, while the write allowance lasts."""
@@ -42,10 +41,14 @@ class Slice:
         work, done = self.work, self.work.progress
         tally, own = done.tally, work.own.under(work.plan)
         if done.task.scored and not tally.has_begun:
-            score = self._score({})
-            personal = self._score(own.tensors) if own.tensors else None
-            tally = replace(tally, score=score, personal=personal)
-            own = replace(own, is_better=beats(work.plan.recipe.task, personal, score))
+            means = work.calibration.choice.threads, self.room_mib, self.pace
+            found = Assessor(self.lessons.data, *means).assess(
+                work.published, own, done.task.round - 1
+            )
+            tally, own = (
+                replace(tally, score=found.score, personal=found.personal),
+                found.own or own,
+            )
         pull = work.plan.remedies.personal_pull
         if pull is not None and tally.personal_steps < done.task.steps:
             return self._personal(tally, own, pull)
@@ -81,11 +84,6 @@ class Slice:
             return progress, None if own.is_better == self.work.own.is_better else own
         names = (plan.tensors[i].name for i in plan.remedies.local if i in plan.trained)
         return progress, replace(own, norms={name: progress.weights[name] for name in names})
-
-    def _score(self, own: Weights) -> Score:
-        work, threads = self.work, self.work.calibration.choice.threads
-        version, weights = work.progress.task.round - 1, work.published | own
-        return assess(self.lessons.data, weights, version, threads, self.room_mib, self.pace)
 
     def _learner(self, start: Weights, pull: float, offsets: Array | None) -> Learner:
         work, found = self.work, self.work.calibration

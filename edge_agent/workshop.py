@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_agent.assessment import NO_ROOM, assess
+from edge_agent.assessment import NO_ROOM, Assessor
 from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine, spare_mib
 from edge_agent.features import FeatureCache
 from edge_agent.library import Library, StillReading
-from edge_agent.own_model import beats
 from edge_agent.pace import Pace
 from edge_agent.training import Slice
 from edge_agent.trials import Trials
@@ -170,11 +169,7 @@ class Workshop:
             data = self._dataset(work.plan, room_mib := self._room_for(work))
         except (FedlingError, OSError):
             return Assessed(Score(work.version))
-        rest, own = (work.version, 1, room_mib, self._pace), work.own.under(work.plan)
-        score = assess(data, work.weights, *rest)
-        personal = assess(data, work.weights | own.tensors, *rest) if own.tensors else None
-        is_better = beats(work.plan.recipe.task, personal, score)
-        return Assessed(score, personal, replace(own, is_better=is_better))
+        return Assessor(data, 1, room_mib, self._pace).assess(work.weights, work.own, work.version)
 
     def _train(self, work: Train) -> Trained:
         plan, room_mib, precision = work.plan, self._room_for(work), work.calibration.precision

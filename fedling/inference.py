@@ -17,7 +17,7 @@ from fedling.data.sources import Source, features_of
 from fedling.data.spec import DataSpec
 from fedling.plan.binding import check_samples
 from fedling.plan.format import Array, Plan
-from fedling.scoring import anomaly_scores
+from fedling.scoring import anomaly_scores, log_chances
 
 Place = tuple[str | None, int | None]
 
@@ -69,7 +69,7 @@ class Inference:
         results: Iterable[dict[str, Any]]
         if self.plan.recipe.task == "classification":
             logits = outputs[:, : len(schema.classes) or None]
-            chances = np.exp(logits.max(1) - np.logaddexp.reduce(logits, axis=1)).tolist()
+            chances = np.exp(log_chances(logits).max(1)).tolist()
             labels = (schema.classes[i] if schema.classes else str(i) for i in logits.argmax(1))
             results = ({"label": a, "confidence": b} for a, b in zip(labels, chances, strict=True))
         elif self.plan.recipe.task == "regression":

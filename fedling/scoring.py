@@ -38,6 +38,11 @@ def batches_of(plan: Plan, samples: Samples, positions: Array) -> Iterator[Batch
     return (samples[positions[first : first + step]] for first in range(0, len(positions), step))
 
 
+def log_chances(logits: Array) -> Array:
+    wide = logits.astype(np.float64)
+    return np.asarray(wide - np.logaddexp.reduce(wide, 1, keepdims=True))
+
+
 def anomaly_scores(outputs: Array, x: Array) -> Array:
     """Each sample's mean squared error of reconstruction."""
     errors = outputs.reshape(len(x), -1).astype(np.float64) - x.reshape(len(x), -1)
@@ -49,8 +54,7 @@ _Measure = tuple[tuple[float, ...], dict[int, tuple[int, int, int]]]
 
 
 def _classification(logits: Array, batch: Batch, _plan: Plan) -> _Measure:
-    logits, said = logits.astype(np.float64), logits.argmax(1)
-    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(said)), batch.y]
+    losses, said = -log_chances(logits)[np.arange(len(logits)), batch.y], logits.argmax(1)
     kinds = (np.minimum(each, COUNTED_CLASSES) for each in (batch.y, said, said[said == batch.y]))
     return (losses.sum(), 0, 0, 0), _counts(*kinds)
 

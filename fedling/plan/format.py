@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Container
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from fedling.data.spec import Schema, Task
 from fedling.plan.privacy import Privacy, Projection, private_part_size
@@ -18,10 +16,23 @@ PLAN_FORMAT = 1
 SCORING_FLOPS, SCORED_SAMPLES = 10**9, (500, 5000)
 """What a device spends on scoring in an average round, and its least and most samples."""
 
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **{f"{kind}{bits}": bits // 8 for kind in ("int", "float") for bits in (16, 32, 64)},
+}
+"""For each type that a tensor may have."""
+
 MAX_FRONT_SIZE = 8
 """A frozen front takes no more samples at once, which keeps its buffers small."""
 
-Array = NDArray[Any]
+# `fedling status` reads these records, and numpy would double its time.
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+else:
+    Array = object
+
 Weights = dict[str, Array]
 """A model's tensors under their torch names, in torch's layout and in the plan's order."""
 
@@ -46,7 +57,7 @@ class TensorSpec(Struct, frozen=True, array_like=True):
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 class Sample(Struct, frozen=True, array_like=True):

@@ -11,13 +11,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from fedling.errors import FormatError
-from fedling.plan.format import Plan
+from fedling.plan.format import ITEM_BYTES, Plan
 from fedling.plan.operators import ALLOWED_OPERATORS
 
 MAX_MODEL_BYTES = 2**30
 MAX_NODES = 200_000
 MAX_AXES = 16
-TENSOR_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
 # Fields of onnx.proto, as name: (number, type). All are read as repeated, which parses any.
 _SUBSET = {
@@ -62,7 +61,7 @@ def screen(plan: Plan) -> None:
     shapes = [spec.shape for spec in plan.tensors] + [noise.shape for noise in plan.noise]
     if any(len(shape) > MAX_AXES or min(shape, default=0) < 0 for shape in shapes):
         raise FormatError("the plan is refused: a tensor has an impossible shape")
-    if strange := {spec.dtype for spec in plan.tensors} - TENSOR_TYPES:
+    if strange := {spec.dtype for spec in plan.tensors} - ITEM_BYTES.keys():
         raise FormatError(f"the plan is refused: it has a tensor of type {min(strange)!r}")
     size_bytes = sum(spec.size_bytes for spec in plan.tensors)
     if size_bytes > MAX_MODEL_BYTES:

@@ -24,7 +24,7 @@ from fedling.packing import unpack
 from fedling.plan.format import Array, Weights
 from fedling.plan.predictor import Predictor
 from fedling.plan.trainer import Trainer
-from fedling.scoring import batches_of, score_of
+from fedling.scoring import batches_of, log_chances, score_of
 from fleet_lab.scenario import Scenario
 from fleet_lab.study.cells import Method, Outcome
 from fleet_lab.study.costs import Costs
@@ -70,7 +70,7 @@ class Baselines:
             scores.append(self._metrics(outputs))
             share = len(shard) / total
             if classifies:
-                outputs = np.exp(outputs - np.logaddexp.reduce(outputs, 1, keepdims=True))
+                outputs = np.exp(log_chances(outputs))
             votes = votes + share * outputs
             merged = {n: merged.get(n, 0) + share * tensor for n, tensor in weights.items()}
         merged = {name: np.asarray(t, self._first[name].dtype) for name, t in merged.items()}

@@ -6,6 +6,6 @@ data:
   test: test.npz
 training:
   batch_size: 2048
-  learning_rate: 4
+  learning_rate: 2
   local_steps: 30
 privacy: {epsilon: 3, delta: 1.0e-5}

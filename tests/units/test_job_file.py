@@ -29,7 +29,7 @@ from fedling.config import ConfigError
         ("size: 16", "size: yes", "line 8: training.batch_size must be a whole number"),
         ("rounds: 6", "rounds: 6\nrounds: 7", "line 4: 'rounds' is given twice"),
         ("rounds: 6\n", "", "missing key 'rounds'"),
-        ("rounds: 6", "rounds: 6\nprivacy: {epsilon: 3}", "line 4: unknown key 'privacy'"),
+        ("rounds: 6", "rounds: 6\nprivasy: {epsilon: 3}", "line 4: unknown key 'privasy'"),
         ("  batch_size", "\tbatch_size", "line 8: found character '\\t'"),
         ("rounds: ", "rounds:\N{NO-BREAK SPACE}", "no-break spaces with plain ones"),
         ("127.0.0.1:", "127.0.0.1:9", "line 12: broker: port out of range"),
