@@ -1,11 +1,21 @@
 """The one driver. It saves first and sends second, over a real link or a simulated one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from fedling.errors import StorageError
-from fedling.machine import Changes, Datagram, DiskFailed, Event, LinkChanged, Machine, Saved, Work
+from fedling.machine import (
+    Changes,
+    Datagram,
+    DiskFailed,
+    Effects,
+    Event,
+    LinkChanged,
+    Machine,
+    Saved,
+    Work,
+)
 
 FIRST_DISK_RETRY_S = 1.0
 LONGEST_DISK_RETRY_S = 60.0
@@ -37,16 +47,25 @@ class Driver:
         self.done = False
 
     def feed(self, event: Event, now_s: float) -> None:
-        if isinstance(event, LinkChanged):
-            self._link_up = event.up
+        self.feed_all([(event, now_s)])
+
+    def feed_all(self, events: Iterable[tuple[Event, float]]) -> None:
+        """Their rows share one commit, and nothing is sent before it. It takes no more events
+        once the machine is done."""
+        effects, now_s = Effects(wake_at_s=self.wake_at_s, done=self.done), -math.inf
         try:
-            self._step(event, now_s)
+            for event, now_s in events:
+                if isinstance(event, LinkChanged):
+                    self._link_up = event.up
+                effects.extend(self.machine.handle(event, now_s))
+                if effects.done:
+                    break
+            self._carry_out(effects)
         except StorageError as error:
             self._fall_back(error, now_s)
 
-    def _step(self, event: Event, now_s: float) -> None:
+    def _carry_out(self, effects: Effects) -> None:
         machine = self.machine
-        effects = machine.handle(event, now_s)
         if effects.save:
             self._disk.commit(effects.save)
         for text in effects.notes:
@@ -70,5 +89,5 @@ class Driver:
         self._disk_retry_at_s = now_s + self._disk_wait_s
         self._world.note(f"{error}; carrying on from the last saved state")
         self.machine = self._build(self._disk.load())
-        self._step(DiskFailed(str(error), self._disk_retry_at_s), now_s)
-        self._step(LinkChanged(self._link_up), now_s)
+        for event in (DiskFailed(str(error), self._disk_retry_at_s), LinkChanged(self._link_up)):
+            self._carry_out(self.machine.handle(event, now_s))

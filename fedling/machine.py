@@ -77,6 +77,14 @@ class Effects:
         vars(self).update(vars(Effects()))
         return taken
 
+    def extend(self, later: "Effects") -> None:
+        """Carrying out the sum leaves the disk as carrying out each in turn would."""
+        self.save |= later.save
+        self.notes += later.notes
+        self.send += later.send
+        self.work += later.work
+        self.wake_at_s, self.done = later.wake_at_s, later.done
+
     def wake_by(self, time_s: float) -> None:
         self.wake_at_s = min(self.wake_at_s, time_s)
 
