@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
+from coordinator.changes import Change, Sum, length_in
 from coordinator.job import Job, ServerOptimizer
 from fedling.codec.tensors import length_of
 from fedling.plan.format import TensorSpec, Weights
@@ -116,40 +117,42 @@ def taper_of(round_number: int, job: Job) -> float:
 
 
 def combine(
-    deltas: Iterable[tuple[Weights, Factor]],
+    deltas: Iterable[tuple[Mapping[str, Change], Factor]],
     specs: Sequence[TensorSpec],
     noising: Noising | None = None,
 ) -> Mean:
-    """Folds the deltas in one at a time, so memory does not grow with the fleet.
+    """Folds the deltas in as they come, so memory does not grow with the fleet.
 
     A tensor's step is the mean over the devices that trained it, so one that left it frozen does
     not slow it down. With noise that would stretch the others past their bound, and is not done.
     """
     roles = {spec.name: spec.role for spec in specs}
-    total = {s.name: np.zeros(s.shape, s.dtype) for s in specs if s.role != "frozen"}
-    samples, covered = 0.0, dict.fromkeys(total, 0.0)
-    lengths = {name: 0.0 for name in total if roles[name] == "weight"}
+    sums = {s.name: Sum(s) for s in specs if s.role not in ("frozen", "counter")}
+    counters = {s.name: np.zeros(s.shape, s.dtype) for s in specs if s.role == "counter"}
+    samples, covered = 0.0, dict.fromkeys(sums, 0.0)
+    lengths = {name: 0.0 for name in sums if roles[name] == "weight"}
     for delta, factor in deltas:
         samples += factor.samples
         for name, change in delta.items():
+            if name in counters:
+                np.maximum(counters[name], np.asarray(change), out=counters[name])
+                continue
+            scale = factor.share * (factor.gain if name in lengths else 1)
+            sums[name].add(change, scale)
             covered[name] += factor.samples
-            if roles[name] == "counter":
-                np.maximum(total[name], change, out=total[name])
-            elif roles[name] == "weight":
-                total[name] += np.float32(factor.share * factor.gain) * change
-                lengths[name] += factor.share * factor.gain * length_of(change)
-            else:
-                total[name] += np.float32(factor.share) * change
+            if name in lengths:
+                lengths[name] += scale * length_in(change)
+    total = {name: each.total() for name, each in sums.items()}
     if noising:
         gaussian = Gaussian(noising.key)
         noisy = {n: total[n] + gaussian.draw(total[n].shape, noising.deviation) for n in lengths}
         return Mean(noisy, {}, {name: length_of(tensor) for name, tensor in noisy.items()})
     for name in total:
-        if roles[name] != "counter" and 0 < covered[name] < samples:
+        if 0 < covered[name] < samples:
             total[name] *= np.float32(samples / covered[name])
             if name in lengths:
                 lengths[name] *= samples / covered[name]
-    return Mean({name: total.pop(name) for name in lengths}, total, lengths)
+    return Mean({name: total.pop(name) for name in lengths}, total | counters, lengths)
 
 
 def keep_variances_positive(step: Weights, model: Weights, specs: Sequence[TensorSpec]) -> Weights:

@@ -14,7 +14,6 @@ from coordinator.rounds import Rounds
 from fedling.machine import Effects, Entropy, Saved
 from fedling.packing import unpack
 from fedling.plan.format import Plan
-from fedling.plan.privacy import JOB_IS_SPENT, LIMIT_IS_REACHED
 from fedling.protocol.messages import Chunk, Fetch, Order, Receipt, Status, Upload
 
 
@@ -45,11 +44,7 @@ class Campaign:
     @property
     def is_spent(self) -> bool:
         """Whether privacy lets no device go on."""
-        spent = (
-            device.has_plan and device.problem in (JOB_IS_SPENT, LIMIT_IS_REACHED)
-            for device in self._devices.values()
-        )
-        return bool(self._devices) and not self.rounds.ended and all(spent)
+        return self.rounds.roster.is_spent and not self.rounds.ended
 
     def is_served(self, device: Device) -> bool:
         """Whether it has scored the last version, and holds the threshold that came of that."""
@@ -67,28 +62,14 @@ class Campaign:
         return news
 
     def on_status(self, device: Device, status: Status, now_s: float) -> None:
-        """A device's bill closes when it has scored the final model."""
-        ours, record, billed = (
-            status.job in (b"", self._id),
-            device.record,
-            self._has_finished(device),
-        )
-        device.plan, device.transfer = status.plan if ours else b"", ""
-        edition = self.editions.for_device(device)
-        device.has_plan = edition is not None and device.plan == edition.parcel.digest
-        device.model = status.model if ours else b""
-        device.working_on = status.working_on if ours else 0
-        record.version = self.model.lineage.number_of(device.model)
-        if status.job == self._id and not billed:
-            device.book(status.usage)
-            if status.profile:
-                device.save()
-        if record.profile and self.rounds.ended and record.version == self.model.lineage.version:
-            self._judge.hear(device, record.profile)
-            if not billed:
-                device.save()
-        if device.has_plan and record.profile and record.profile.census:
-            self.editions.admit_classes(record.profile.census.classes)
+        self._note_holdings(device, status)
+        profile = device.record.profile
+        if not self._has_finished(device):  # Its bill closes when it has scored the final model.
+            self._bill(device, status)
+        if profile and self._holds_last_version(device):
+            self._judge.hear(device, profile)
+        if device.has_plan and profile and profile.census:
+            self.editions.admit_classes(profile.census.classes)
         self.rounds.review(device, now_s)
 
     def on_fetch(self, device: Device, fetch: Fetch) -> Chunk:
@@ -109,6 +90,7 @@ class Campaign:
     def forget(self, name: str) -> None:
         self._intake.forget(name)
         self.defence.forget(name)
+        self.rounds.roster.forget(name)
         self.rounds.release(name)
 
     def order_for(self, device: Device, answers: int) -> Order:
@@ -123,6 +105,25 @@ class Campaign:
             due = task or ended or lineage.number_of(device.model) is None
             parcel = lineage.route_from(device.model) if due else None
         return Order(answers, self._id, ended, parcel, task, None, self.history.threshold)
+
+    def _note_holdings(self, device: Device, status: Status) -> None:
+        """What it holds of another job is as good as nothing."""
+        held = status.plan, status.model, status.working_on
+        ours = status.job in (b"", self._id)
+        device.plan, device.model, device.working_on = held if ours else (b"", b"", 0)
+        edition, device.transfer = self.editions.for_device(device), ""
+        device.has_plan = edition is not None and device.plan == edition.parcel.digest
+        device.record.version = self.model.lineage.number_of(device.model)
+
+    def _bill(self, device: Device, status: Status) -> None:
+        """A heartbeat alone is not worth a write."""
+        if status.job == self._id:
+            device.book(status.usage)
+            if status.profile or self._holds_last_version(device):
+                device.save()
+
+    def _holds_last_version(self, device: Device) -> bool:
+        return self.rounds.ended and device.record.version == self.model.lineage.version
 
     def _has_finished(self, device: Device) -> bool:
         return self.rounds.ended and self._judge.has_scored(device)

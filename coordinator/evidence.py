@@ -5,9 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from coordinator.records import Conduct
 from fedling.protocol.messages import Score
 
 CHANCE = 0.5
+
+DOUBT_MEMORY, SHUT_OUT, LET_IN = 0.7, 0.45, 0.2
 
 MIN_PEERS, MIN_CLASS_SAMPLES, MIN_EXPECTED = 3, 3, 5
 """A class's usual recall is the median of so many devices, with so many samples of it each."""
@@ -37,6 +42,33 @@ class Fit:
             or (overlong and (loss > 0.05 or self.weakens))
         )
         return undoes or teaches_nothing
+
+
+def blended(share: float, event: bool) -> float:
+    return DOUBT_MEMORY * share + (1 - DOUBT_MEMORY) * event
+
+
+def after_trial(old: Conduct, fit: Fit | None, best: float, overlong: bool) -> Conduct:
+    """Without trusted samples there is no fit, and nobody is shut out."""
+    if fit is None:
+        return replace(old, harmful=0.0, is_shut_out=False, was_harmful=False)
+    harm = blended(old.harmful, harmful := fit.is_harmful(best, overlong))
+    # A good model hides the harm of one short update, so that clears no doubt.
+    harm = max(harm, old.harmful) if fit.weakens else harm
+    return replace(
+        old,
+        harmful=harm,
+        is_shut_out=harm > (LET_IN if old.is_shut_out else SHUT_OUT),
+        was_harmful=harmful,
+        fit=(fit.before, fit.after) if harmful else old.fit,
+    )
+
+
+def after_peers(old: Conduct, score: Score | None, usual: Mapping[int, float]) -> Conduct:
+    if score is None or (accuracies := contradiction(score, usual)) is None:
+        return replace(old, contradicted=None, accuracies=None)
+    first = old.contradicted[0] if old.contradicted else score.version
+    return replace(old, contradicted=(first, score.version), accuracies=accuracies)
 
 
 def usual_recalls(scores: list[Score]) -> dict[int, float]:

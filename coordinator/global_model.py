@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from coordinator.aggregate import Mix, combine, keep_variances_positive
+from coordinator.changes import Changed, Factored, length_in, read_changes
 from coordinator.lineage import Lineage
 from coordinator.optimizer import Optimizer
 from coordinator.records import numbered
@@ -21,10 +22,13 @@ from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import pack, unpack
 from fedling.plan.format import Plan, Weights
 from fedling.protocol.messages import Update
+from fedling.protocol.plausibility import check_plausible
 
 CHECKPOINT_KEY, MIX_PREFIX, UPDATE_PREFIX = "checkpoint", "mix/", "update/"
 MAX_JOURNAL_ROUNDS = 100
 LEAST_BUFFER = 1e-3
+MAX_HELD_BYTES = 64 * 2**20
+"""Of decoded updates that wait for their round to close. Any more are decoded again then."""
 
 
 class _Checkpoint(Struct, frozen=True):
@@ -51,6 +55,8 @@ class GlobalModel:
             for key, row in saved.items()
             if key.startswith((MIX_PREFIX, UPDATE_PREFIX))
         }
+        self._held: dict[str, Changed] = {}
+        self._held_bytes = 0
         mixes = rows_under(saved, MIX_PREFIX)
         self._journal_rounds = len(mixes)
         for key, row in mixes.items():
@@ -58,25 +64,34 @@ class GlobalModel:
             self._carry(step, self.lineage.delta(int(key)))
         self.updates = self._saved_updates(saved, self.lineage.version + 1)
         """Accepted for the next version, at most one from each device."""
-        self.lengths = {
-            name: self._lengths_of(decode(update.delta, self._specs))
-            for name, update in self.updates.items()
-        }
+        self.lengths = {n: self._lengths_of(self._read(u)) for n, u in self.updates.items()}
 
     @property
     def length(self) -> float:
         return math.hypot(*(length_of(self.lineage.weights[name]) for name in self._weights))
 
-    def accept(self, name: str, update: Update, delta: Weights) -> None:
-        self.updates[name], self.lengths[name] = update, self._lengths_of(delta)
+    def checked(self, update: Update) -> Changed:
+        """Raises FormatError unless the update is sound."""
+        changed = self._read(update)
+        whole = {n: change for n, change in changed.items() if not isinstance(change, Factored)}
+        check_plausible(whole, update.loss, self._specs)
+        return changed
+
+    def accept(self, name: str, update: Update, changed: Changed) -> None:
+        self.updates[name], self.lengths[name] = update, self._lengths_of(changed)
         self._journal(self._update_key(name), pack(update))
+        self._held_bytes += sum(change.nbytes for change in changed.values())
+        if self._held_bytes <= MAX_HELD_BYTES:
+            self._held[name] = changed
 
     def withdraw(self, name: str) -> None:
+        self._held.pop(name, None)
         if self.updates.pop(name, None):
             self._effects.save[self._update_key(name)] = None
 
     def advance(self, mix: Mix, limit_bytes: int | None) -> None:
         step = self._step(self.updates, mix, self.lineage.version + 1)
+        self._held, self._held_bytes = {}, 0
         bounded = keep_variances_positive(step, self.lineage.weights, self._specs)
         delta, _ = encode(bounded, self._specs, limit_bytes)
         self.lineage.publish(delta)
@@ -93,7 +108,10 @@ class GlobalModel:
         self.updates, self._residual, self._optimizer = {}, {}, Optimizer()
         self._checkpoint()
 
-    def _lengths_of(self, delta: Weights) -> tuple[float, float]:
+    def _read(self, update: Update) -> Changed:
+        return read_changes(update.delta, self._specs, self._weights)
+
+    def _lengths_of(self, delta: Changed) -> tuple[float, float]:
         """Of its weights, and of its buffers. Those have all sizes, and count by their own."""
         buffers = []
         for spec in (
@@ -101,13 +119,13 @@ class GlobalModel:
         ):
             now = self.lineage.weights[spec.name].astype(np.float64)
             size = now if spec.role == "variance" else length_of(now) / math.sqrt(now.size or 1)
-            buffers.append(length_of(delta[spec.name] / (size + LEAST_BUFFER)))
-        weights = (length_of(delta[name]) for name in self._weights if name in delta)
+            buffers.append(length_of(np.asarray(delta[spec.name]) / (size + LEAST_BUFFER)))
+        weights = (length_in(delta[name]) for name in self._weights if name in delta)
         return math.hypot(*weights), math.hypot(*buffers)
 
     def _step(self, updates: dict[str, Update], mix: Mix, number: int) -> Weights:
         """What the published model lacks once this round is added."""
-        deltas = ((decode(updates[n].delta, self._specs), f) for n, f in mix.factors.items())
+        deltas = ((self._held.get(n) or self._read(updates[n]), f) for n, f in mix.factors.items())
         mean = combine(deltas, self._mixed, mix.noising)
         step = self._optimizer.step(mean, mix)
         for name in self._weights:

@@ -2,12 +2,11 @@
 
 from coordinator.device import Device
 from coordinator.global_model import GlobalModel
-from fedling.codec.decode import decode, size_limit
+from fedling.codec.decode import size_limit
 from fedling.errors import FormatError
 from fedling.machine import Effects, Saved, rows_under
 from fedling.packing import unpack
 from fedling.protocol.messages import MAX_SCORE_BYTES, Receipt, Update, Upload
-from fedling.protocol.plausibility import check_plausible
 from fedling.protocol.transfer import Assembly
 
 UPLOAD_PREFIX = "upload/"
@@ -62,10 +61,8 @@ class Intake:
             raise FormatError(f"repeated: round {update.round} already has this device's update")
         record.version, device.model = update.round - 1, update.model
         device.book(update.usage)
-        specs = self._model.lineage.specs
-        check_plausible(delta := decode(update.delta, specs), update.loss, specs)
+        self._model.accept(device.name, update, self._model.checked(update))
         device.learn_pace(update, now_s)
         record.last_round, record.samples, record.last_error = update.round, update.samples, ""
         record.score, record.temperature_c = update.score or record.score, update.temperature_c
         record.personal = update.personal if update.score else record.personal
-        self._model.accept(device.name, update, delta)

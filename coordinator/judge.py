@@ -1,21 +1,18 @@
 """Joins the devices' scores on their held-out data, and keeps the best version."""
 
-import math
-
 from msgspec import Struct
 
 from coordinator.device import Device
 from coordinator.history import History
 from coordinator.job import Job
 from coordinator.lineage import Lineage
+from coordinator.sweeps import Sweeps
 from fedling.machine import Effects, Saved
 from fedling.metrics import badness, joined, threshold_of
 from fedling.packing import pack, unpack
 from fedling.protocol.messages import Profile, Score
 
 BEST_KEY = "best"
-REVIEW_S_PER_DEVICE = 0.002
-"""A large fleet's last scores are joined now and then, and not as each arrives."""
 
 
 class Standing(Struct, frozen=True):
@@ -37,7 +34,7 @@ class Judge:
         self._job, self._devices, self._lineage = job, devices, lineage
         self._history, self._effects = history, effects
         self._best = unpack(saved.get(BEST_KEY, pack({})), Standing)
-        self.has_news, self._next_review_s = True, -math.inf
+        self.has_news, self._sweeps = True, Sweeps(effects)
 
     def hear(self, device: Device, profile: Profile) -> None:
         """A device's scores of the job's last version, which no update will carry."""
@@ -52,12 +49,9 @@ class Judge:
 
     def review_last_version(self, now_s: float) -> bool:
         """Returns whether it did."""
-        if due := self.has_news and now_s >= self._next_review_s:
+        if due := self.has_news and self._sweeps.is_due(len(self._devices), now_s):
             self.has_news = False
-            self._next_review_s = now_s + REVIEW_S_PER_DEVICE * len(self._devices)
             self._review()
-        elif self.has_news:
-            self._effects.wake_by(self._next_review_s)
         return due
 
     def close_version(self) -> None:

@@ -16,6 +16,7 @@ from coordinator.nudges import Nudges
 from coordinator.preparation import Preparation, Prepared, Rejected
 from coordinator.pulse import PulseTaker
 from coordinator.records import DEVICE_PREFIX, SETUP_KEY, DeviceRecord
+from coordinator.sweeps import Sweeps
 from coordinator.timeline import Timeline
 from fedling.machine import (
     Datagram,
@@ -58,6 +59,7 @@ class CoordinatorMachine:
             self.devices, self._gate, self._nudges, Timeline(saved, effects), effects
         )
         self._paused_until_s, self._exit_at_s = -math.inf, math.inf
+        self._farewells = Sweeps(effects)
         self._begin = partial(Campaign, job, self.devices, entropy=entropy, effects=effects)
         self.campaign = self._begin(saved) if SETUP_KEY in saved else None
         self._keys: dict[str, bytes] | None = keys
@@ -125,8 +127,8 @@ class CoordinatorMachine:
             record = self._records.setdefault(name, DeviceRecord())
             self.devices[name] = Device(name, record, self._effects)
             self._nudges.start([self.devices[name]], now_s)
-        if self.campaign:
-            self.campaign.rounds.recount()
+            if self.campaign:
+                self.campaign.rounds.roster.note(self.devices[name])
 
     def _on_request(self, device: Device, request: Request, now_s: float) -> None:
         campaign = self.campaign
@@ -152,7 +154,6 @@ class CoordinatorMachine:
             device.misfit = self.campaign.editions.problem_of(device)
             if device.problem != problem:
                 device.note_problem()
-                self.campaign.rounds.recount()
             self.campaign.on_status(device, status, now_s)
 
     def _order_for(self, device: Device, answers: int) -> Order:
@@ -171,8 +172,9 @@ class CoordinatorMachine:
         elif self._exit_when_done and self.campaign.finished:
             self._exit_at_s = min(self._exit_at_s, now_s + FAREWELL_S)
             self._effects.wake_by(self._exit_at_s)
-            present = [device for device in self.devices.values() if device.present]
-            served = all(map(self.campaign.is_served, present))
+            present = (device for device in self.devices.values() if device.present)
+            due = self._farewells.is_due(len(self.devices), now_s)
+            served = due and all(map(self.campaign.is_served, present))
             self._effects.done = served or now_s >= self._exit_at_s
 
     def _nudge_due(self, now_s: float) -> None:

@@ -11,6 +11,7 @@ from coordinator.gate import Gate
 from coordinator.gathering import Gathering
 from coordinator.job import Job
 from coordinator.schedule import quorum_of
+from coordinator.sweeps import Sweeps
 from fedling.data.spec import Column
 from fedling.machine import Effects, Event, Work
 from fedling.packing import digest, pack
@@ -55,7 +56,7 @@ class Preparation:
         self._gate, self._asked = gate, digest(pack(job.spec))
         self._rejected: dict[str, tuple[object, str]] = {}
         self._tried: dict[str, tuple[Sample, Census]] = {}
-        self._patient_until_s = math.inf
+        self._patient_until_s, self._sweeps = math.inf, Sweeps(effects)
 
     def on_rejected(self, rejected: Rejected) -> None:
         """A device is tried again once it tells of other data."""
@@ -65,6 +66,8 @@ class Preparation:
         self._tried = {}
 
     def advance(self, devices: Collection[Device], now_s: float) -> None:
+        if not self._sweeps.is_due(len(devices), now_s):
+            return
         ready, reading = {}, False
         for device in devices:
             told, (refused, reason) = (

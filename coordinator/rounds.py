@@ -1,5 +1,6 @@
 """Opens rounds, hands out their tasks, and closes them on a quorum and a deadline."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -8,12 +9,14 @@ from coordinator.aggregate import mix_of, taper_of
 from coordinator.budget import delta_limit_bytes
 from coordinator.curator import Curator
 from coordinator.defence import Defence
+from coordinator.delays import Delays
 from coordinator.device import Device, Offer
 from coordinator.gathering import Gathering
 from coordinator.global_model import GlobalModel
 from coordinator.history import History
 from coordinator.job import Job
 from coordinator.judge import Judge
+from coordinator.roster import Roster
 from coordinator.turnout import Turnout
 from fedling.machine import Effects
 from fedling.packing import digest
@@ -28,8 +31,6 @@ class _Round:
     invited: set[str] = field(default_factory=set)
     awaited: set[str] = field(default_factory=set)
     overdue: bool = False
-    laggards: tuple[str, ...] = ()
-    lagging_since_s: float = 0.0
 
 
 class Rounds:
@@ -54,7 +55,7 @@ class Rounds:
         # BatchNorm's statistics are those of the devices' own weights, which must therefore end
         # near the published ones. So its steps shrink on the devices, and not here.
         self._devices_taper = any(spec.role == "variance" for spec in plan.tensors)
-        self.recount()
+        self.roster, self._delays = Roster(devices), Delays(devices)
 
     @property
     def number(self) -> int:
@@ -73,20 +74,19 @@ class Rounds:
         short = len(self._model.updates) < self.quorum
         return self._round is not None and self._round.overdue and short
 
-    def recount(self) -> None:
-        """A device that has said why it cannot train does not hold up the quorum."""
-        self._able = sum(not device.problem for device in self._devices.values())
-        self.quorum = schedule.quorum_of(self._job, self._able)
+    @property
+    def quorum(self) -> int:
+        return schedule.quorum_of(self._job, self.roster.able)
 
     def advance(self, now_s: float) -> list[Device]:
         """Returns the devices for which there is news."""
         if self.ended:
             return []
         if self._round is None:
-            ready = sum(device.ready for device in self._devices.values())
-            gathered = self._gathering.complete(ready, self._able, self.quorum, now_s)
+            roster = self.roster
+            gathered = self._gathering.complete(roster.ready, roster.able, self.quorum, now_s)
             return self._open(now_s) if gathered else []
-        self._book_delay(self._round, now_s)
+        self._delays.book(self._laggards(self._round), now_s)
         due = now_s >= self._round.deadline_s
         if len(self._model.updates) < self.quorum:
             # Others may take the seats of those who have not answered.
@@ -95,11 +95,13 @@ class Rounds:
             return self._wait()
         if self._history.evaluating or not self._defence.is_ready():
             return []
+        self._delays.book(set(), now_s)
         self._close(now_s)
         return list(self._devices.values()) if self.ended else self._open(now_s)
 
     def review(self, device: Device, now_s: float) -> None:
         """Brings the device's offer into line with what it has just said or delivered."""
+        self.roster.note(device)
         offered = device.offer.task.round if device.offer else 0
         if (
             device.problem
@@ -111,8 +113,8 @@ class Rounds:
             return
         if device.offer is None or device.paused:
             current.awaited.discard(device.name)
-        seats = len(current.invited - {device.name}) < self._job.devices_per_round
-        if seats and self._is_free(device):
+        others = len(current.invited) - (device.name in current.invited)
+        if others < self._job.devices_per_round and self._is_free(device):
             self._offer(device, current, now_s)
 
     def release(self, name: str) -> None:
@@ -123,17 +125,13 @@ class Rounds:
         current = device.offer and device.offer.task.round == self.number
         return device.offer.task if device.offer and current and not device.working_on else None
 
-    def _book_delay(self, current: _Round, now_s: float) -> None:
+    def _laggards(self, current: _Round) -> Set[str]:
         """Once most have answered, those who are still awaited share the blame for the wait. Past
         the deadline of a round that lacks its quorum, all who have not answered do."""
-        for device in filter(None, map(self._devices.get, current.laggards)):
-            device.record.delay_s += (now_s - current.lagging_since_s) / len(current.laggards)
         updates = self._model.updates
-        laggards = current.awaited if len(current.awaited) <= len(updates) else set()
-        current.laggards = tuple(
-            self._devices.keys() - updates.keys() if self.stalled else laggards
-        )
-        current.lagging_since_s = now_s
+        if self.stalled:
+            return self._devices.keys() - updates.keys()
+        return current.awaited if len(current.awaited) <= len(updates) else set()
 
     def _wait(self) -> list[Device]:
         assert self._round
@@ -205,7 +203,7 @@ class Rounds:
     def _close(self, now_s: float) -> None:
         number, updates = self.number, self._model.updates
         job, specs, turnout = self._job, self._model.lineage.specs, self._turnout
-        turnout.note(len(updates), self._able)
+        turnout.note(len(updates), self.roster.able)
         averaged = turnout.averaged(number) if number == job.rounds else 0
         voices, contributions = self._defence.voices(number), {}
         mix = mix_of(voices, number, job, averaged, self._devices_taper)

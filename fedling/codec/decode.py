@@ -5,6 +5,7 @@ is one elementwise IEEE operation at a time.
 """
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -41,6 +42,11 @@ def size_limit(specs: Sequence[TensorSpec]) -> int:
 
 def decode(payload: bytes, specs: Sequence[TensorSpec]) -> Weights:
     """Returns the tensors that the delta changes."""
+    return {spec.name: values_of(entry, spec) for spec, entry in parse(payload, specs)}
+
+
+def parse(payload: bytes, specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, Coded | Numbers]]:
+    """Undoes the entropy code, and multiplies nothing out."""
     delta = unpack(decompress(payload, size_limit(specs)), Delta)
     if delta.format != CODEC_FORMAT:
         raise FormatError(f"malformed: codec format {delta.format}, expected {CODEC_FORMAT}")
@@ -48,11 +54,11 @@ def decode(payload: bytes, specs: Sequence[TensorSpec]) -> Weights:
         raise FormatError(f"wrong shape: {len(delta.tensors)} tensors, expected {len(specs)}")
     pairs = list(zip(specs, delta.tensors, strict=True))
     streamed = _split(delta.stream, [(s, form) for s, form in pairs if isinstance(form, int)])
-    return {
-        s.name: from_numbers(streamed[s.name], s) if isinstance(coded, int) else _stated(coded, s)
-        for s, coded in pairs
-        if coded is not None
-    }
+    return [(s, streamed[s.name] if isinstance(c, int) else c) for s, c in pairs if c is not None]
+
+
+def values_of(entry: Coded | Numbers, spec: TensorSpec) -> Array:
+    return from_numbers(entry, spec) if isinstance(entry, Numbers) else _stated(entry, spec)
 
 
 def _split(stream: bytes, forms: list[tuple[TensorSpec, int]]) -> dict[str, Numbers]:
@@ -61,8 +67,9 @@ def _split(stream: bytes, forms: list[tuple[TensorSpec, int]]) -> dict[str, Numb
         if spec.role not in roles or form > min(matrix_shape(spec)):
             raise FormatError(f"malformed: {spec.name} may not have the form {form}")
     sizes = [lengths(form, spec) for spec, form in forms]
-    ends = np.cumsum([0, *(head for head, _ in sizes), *(body for _, body in sizes)])
-    parts = np.split(unpack_integers(stream, int(ends[-1])), ends[1:])
+    ends = [0, *itertools.accumulate([head for head, _ in sizes] + [body for _, body in sizes])]
+    integers = unpack_integers(stream, ends[-1])
+    parts = [integers[start:end] for start, end in itertools.pairwise(ends)]
     return {s.name: Numbers(f, parts[i], parts[len(forms) + i]) for i, (s, f) in enumerate(forms)}
 
 
@@ -74,20 +81,33 @@ def from_numbers(numbers: Numbers, spec: TensorSpec) -> Array:
         sizes = ((np.abs(body) + head[0]).astype(np.uint32) << DROPPED_BITS).view(np.float32)
         signed: Array = np.where(body, np.copysign(sizes, body, dtype=np.float32), 0)
         return signed.reshape(spec.shape)
-    if abs(head[0]) > MAX_STEP_CODE:
-        raise FormatError(f"malformed: {spec.name} has an impossible step")
-    counts = body.astype(np.float32) if form == DENSE else _product(head[1:], body, spec)
+    step = step_in(numbers, spec)
+    counts = body.astype(np.float32) if form == DENSE else _product(*factors_in(numbers, spec))
     with np.errstate(all="ignore"):
-        counts *= np.float32(step_of(int(head[0])))
+        counts *= step
     return counts.reshape(spec.shape)
 
 
-def _product(multipliers: Array, factors: Array, spec: TensorSpec) -> Array:
-    (rows, columns), rank = matrix_shape(spec), len(multipliers)
-    left, right = (f.reshape(rank, -1) for f in np.split(factors.astype(float), [rank * rows]))
-    left = left.T * multipliers
+def step_in(numbers: Numbers, spec: TensorSpec) -> np.float32:
+    if abs(code := int(numbers.head[0])) > MAX_STEP_CODE:
+        raise FormatError(f"malformed: {spec.name} has an impossible step")
+    with np.errstate(all="ignore"):
+        return np.float32(step_of(code))
+
+
+def factors_in(numbers: Numbers, spec: TensorSpec) -> tuple[Array, Array]:
+    """Of a tensor whose form is a rank: whole numbers in float64, whose product counts steps."""
+    rank, vectors = numbers.form, numbers.body.astype(float)
+    middle = rank * matrix_shape(spec)[0]
+    left = vectors[:middle].reshape(rank, -1).T * numbers.head[1:]
+    right = vectors[middle:].reshape(rank, -1)
     if np.abs(left).max(0) @ np.abs(right).max(1) >= 2**52:
         raise FormatError(f"malformed: the factors of {spec.name} are too large")
+    return left, right
+
+
+def _product(left: Array, right: Array) -> Array:
+    rows, columns = len(left), right.shape[1]
     counts, band = np.empty((rows, columns), np.float32), -(-_VALUES_AT_ONCE // columns)
     for top in range(0, rows, band):
         counts[top : top + band] = left[top : top + band] @ right

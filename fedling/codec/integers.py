@@ -13,6 +13,7 @@ from fedling.plan.format import Array
 BLOCK = 128
 MAX_DIGITS = 24
 MAX_CLASS = 31
+_PLACE_VALUES = 1 << np.arange(62, -1, -1, dtype=np.int64)
 
 
 def pack_integers(values: Array) -> bytes:
@@ -29,8 +30,8 @@ def unpack_integers(data: bytes, count: int) -> Array:
     classes = np.cumsum(reader.vector(len(blocks)))
     if classes.min(initial=0) < 0 or classes.max(initial=0) > MAX_CLASS:
         raise FormatError("malformed: a block of numbers has no valid class")
-    for each in np.unique(classes[classes > 0]):
-        members = np.flatnonzero(classes == each)
+    for each in np.bincount(classes)[1:].nonzero()[0] + 1:
+        members = (classes == each).nonzero()[0]
         blocks[members] = reader.vector(BLOCK * len(members)).reshape(-1, BLOCK)
     if -(-reader.position // 8) != len(data):
         raise FormatError("wrong shape: the numbers go on past the model's tensors")
@@ -79,45 +80,61 @@ def _rice_width(size: int, rare: int) -> int:
 
 
 class _Reader:
+    """Most of its vectors are short, so it counts calls to numpy more than arithmetic."""
+
     def __init__(self, data: bytes) -> None:
-        self._bits, self.position = np.unpackbits(np.frombuffer(data, np.uint8)), 0
+        self._data, self.position = data, 0
+        self._bits = np.unpackbits(np.frombuffer(data, np.uint8)).view(bool)
 
     def vector(self, size: int) -> Array:
-        values = np.zeros(size, np.int32)
-        nonzero = longer = np.flatnonzero(self._answers(size))
-        values[nonzero], digit = 1, 1
-        while len(longer := longer[self._answers(len(longer))]):
-            if digit == MAX_DIGITS:
+        nonzero = longer = self._yeses(size)
+        digits: list[tuple[int, Array, Array]] = []
+        while len(longer := self._yeses(asked := len(longer))):
+            if len(digits) + 1 == MAX_DIGITS:
                 raise FormatError(f"malformed: a number has more than {MAX_DIGITS} binary digits")
-            # The leading one moves up a place, and the digit that was read takes its place.
-            values[longer] += (1 + self._take(len(longer)).astype(np.int32)) << (digit - 1)
-            digit += 1
-        values[nonzero[self._take(len(nonzero)) > 0]] *= -1
+            digits.append((asked, longer, self._take(len(longer))))
+        # From the leading ones down, each digit joins the numbers that have it.
+        magnitudes = np.ones(asked, np.int32)
+        for asked, longer, digit in reversed(digits):
+            upper, magnitudes = magnitudes, np.ones(asked, np.int32)
+            magnitudes[longer] = upper + upper + digit
+        values = np.zeros(size, np.int32)
+        values[nonzero] = magnitudes - 2 * magnitudes * self._take(len(nonzero))
         return values
 
-    def _answers(self, size: int) -> Array:
-        count = int(self._fixed(1, size.bit_length())[0])
+    def _yeses(self, size: int) -> Array:
+        """Their places among so many answers."""
+        count = self._number(size.bit_length())
         if count > size:
             raise FormatError("malformed: more answers than questions")
-        yes, rare = np.full(size, 2 * count > size), min(count, size - count)
-        if rare:
-            width = _rice_width(size, rare)
-            ends = np.flatnonzero(self._bits[self.position :][: rare + (size >> width)])[:rare] + 1
-            if len(ends) < rare:
-                raise FormatError("wrong shape: the numbers end too soon")
-            self._take(int(ends[-1]))
-            gaps = (_steps(ends) - 1 << width) + self._fixed(rare, width)
-            places = np.cumsum(gaps + 1) - 1
-            if places[-1] >= size:
-                raise FormatError("malformed: a gap leads past the end")
-            yes[places] ^= True
-        return yes
+        if count in (0, size):
+            return np.arange(count)
+        if 2 * count <= size:
+            return self._places(count, size)
+        yes = np.ones(size, bool)
+        yes[self._places(size - count, size)] = False
+        return yes.nonzero()[0]
 
-    def _fixed(self, count: int, width: int) -> Array:
-        values: Array = self._take(count * width).reshape(count, width) @ (
-            1 << np.arange(width)[::-1]
-        )
-        return values
+    def _places(self, rare: int, size: int) -> Array:
+        width, start = _rice_width(size, rare), self.position
+        places: Array = self._bits[start : start + rare + (size >> width)].nonzero()[0][:rare]
+        if len(places) < rare:
+            raise FormatError("wrong shape: the numbers end too soon")
+        self.position += int(places[-1]) + 1
+        if width:
+            # The zeros before a one are the sum of the high parts of all gaps so far.
+            low = self._take(rare * width).reshape(rare, width) @ _PLACE_VALUES[-width:]
+            earlier = np.arange(rare)
+            places = (places - earlier << width) + low.cumsum() + earlier
+        if places[-1] >= size:
+            raise FormatError("malformed: a gap leads past the end")
+        return places
+
+    def _number(self, width: int) -> int:
+        first_byte = self.position // 8
+        self._take(width)
+        covering = int.from_bytes(self._data[first_byte : (self.position + 7) // 8], "big")
+        return covering >> (-self.position % 8) & (1 << width) - 1
 
     def _take(self, count: int) -> Array:
         start, self.position = self.position, self.position + count
