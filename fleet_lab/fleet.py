@@ -91,7 +91,7 @@ class Fleet(ABC):
     def run_for(self, seconds: float) -> None:
         end_s = self.now_s + seconds
         while self.now_s < end_s:
-            self._script.play(self.now_s, lambda: self.summary(history=False).rounds)
+            self._script.play(self.now_s, self._rounds_done)
             self._pass(min(self.tick_s, max(end_s - self.now_s, 1e-6)))
 
     def wait_until(
@@ -124,8 +124,15 @@ class Fleet(ABC):
             given_up = self.now_s > min(hopeless_at_s + HOPELESS_S, moved_at_s + SILENT_S)
             if summary.reason and given_up:
                 raise FedlingError(f"the job cannot go on: {summary.reason}")
-            self.run_for(2 * self.tick_s)
+            self._await_news()
         return self.summary()
+
+    def _rounds_done(self) -> int:
+        return self.summary(history=False).rounds
+
+    def _await_news(self) -> None:
+        """Runs until another summary is worth making."""
+        self.run_for(2 * self.tick_s)
 
     def _hopeless(self, summary: Summary) -> bool:
         if summary.reason.startswith(NO_BROKER):

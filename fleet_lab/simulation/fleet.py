@@ -13,7 +13,7 @@ from coordinator.figures import Summary
 from coordinator.fleet import Fleet as Members
 from coordinator.fleet import Registry
 from coordinator.machine import CoordinatorMachine
-from coordinator.records import MODELLED_KEY
+from coordinator.records import MODELLED_KEY, PROGRESS_KEY, Progress
 from coordinator.summary import STATE_PREFIXES, summarize
 from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
@@ -27,6 +27,7 @@ from fedling.data.shelf import Shelf
 from fedling.data.sources import Source
 from fedling.errors import FedlingError
 from fedling.machine import Datagram, Event, Saved, Work
+from fedling.packing import pack, unpack
 from fedling.plan.memory import modelled_room_mib
 from fedling.privacy.ledger import Ledger
 from fedling.protocol.messages import Profile
@@ -42,6 +43,9 @@ from fleet_lab.sensors import AILMENTS, build_tree, set_ailment
 from fleet_lab.simulation.clock import Clock
 from fleet_lab.simulation.node import Node, Program
 from fleet_lab.simulation.radio import Chaos, Radio
+
+DEVICES_PER_PAUSE = 10
+"""A summary costs more the larger the fleet, so within a round it is made that much less often."""
 
 
 class _SharedEngine(Engine):
@@ -151,6 +155,17 @@ class SimulatedFleet(Fleet):
 
     def _pass(self, seconds: float) -> None:
         self.clock.run_until(self.now_s + seconds)
+
+    def _rounds_done(self) -> int:
+        rows = self.nodes[COORDINATOR].disk.rows
+        return unpack(rows.get(PROGRESS_KEY, pack({})), Progress).version
+
+    def _await_news(self) -> None:
+        rounds = self._rounds_done()
+        for _ in range(0, len(self.names), DEVICES_PER_PAUSE):
+            super()._await_news()
+            if self.done or self._rounds_done() > rounds:
+                return
 
     def _add(self, name: str, device: DeviceSpec | None) -> None:
         boot = partial(self._boot_agent, device) if device else self._boot_coordinator
