@@ -1,6 +1,7 @@
 """`fedling-agent`. Each command imports what it needs, so that `--help` stays quick."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -8,10 +9,11 @@ import click
 
 from fedling.boards import MIN_LIMIT_MIB
 from fedling.command import FILE_OR_FOLDER, FOLDER, Program, root_option
+from fedling.errors import FedlingError
 from fedling.plan.privacy import MAX_DELTA, MAX_EPSILON, MIN_DELTA, MIN_EPSILON, USUAL_DELTA, Budget
 
 if TYPE_CHECKING:
-    from edge_agent.home import Home
+    from edge_agent.home import Home, Membership
     from edge_agent.pace import Pace
 
 CAP_MB = click.FloatRange(0.25, 1e9)
@@ -48,6 +50,23 @@ def _privacy_limit(home: "Home", epsilon: float | None, delta: float | None) -> 
     if MAX_EPSILON < epsilon < math.inf:
         raise click.UsageError(f"--max-epsilon is at most {MAX_EPSILON:g}, or inf for no limit")
     return Budget(epsilon, delta or USUAL_DELTA) if epsilon < math.inf else None
+
+
+def _options_of(membership: "Membership") -> list[str]:
+    """Those that last only until the next join."""
+    given = {
+        "--loader": membership.loader,
+        "--board": membership.board,
+        "--memory-mib": membership.memory_mib,
+        "--threads": membership.threads,
+        "--torch-model": membership.torch_model,
+        "--torch-loss": membership.torch_loss,
+        **{f"--{period}-mb": cap for period, cap in membership.cap_bytes.items()},
+        "--hours": membership.manners.hours,
+        "--daily-wh": membership.manners.daily_wh,
+        "--power-command": membership.power_command,
+    }
+    return [option for option, value in given.items() if value]
 
 
 state_option = click.option(
@@ -171,14 +190,20 @@ def join(
     check_owners_model(membership)
     if loader and not Path(file := split_function(loader, "load")[0]).is_file():
         raise click.ClickException(f"{file} is not a file")
+    earlier = []
+    with suppress(FedlingError):  # A first join, or one that replaces a damaged identity.
+        earlier = _options_of(home.membership())
     home.join(membership)
     click.echo(f"Joined as {membership.bundle.name}, on a {membership.profile().name} board.")
+    if dropped := [option for option in earlier if option not in _options_of(membership)]:
+        click.echo(f"No longer set, since this join did not repeat them: {', '.join(dropped)}.")
     if limit := membership.privacy_limit:
         click.echo(f"It takes part only in private jobs, up to {limit}.")
     try:
         click.echo(f"Found {describe_data(home, None)}.")
     except DataError as error:
         click.echo(f"It cannot train until its data is in order: {error}")
+    click.echo("Start it with `fedling-agent run`, or as a service.")
 
 
 @main.command()
@@ -234,3 +259,4 @@ def install_service(home: "Home", root: Path) -> None:
     from edge_agent import service
 
     click.echo(f"Installed {service.install_service(home, root)}.")
+    click.echo(f"The device's key and state now lie in {service.home_under(root).folder}.")

@@ -19,10 +19,14 @@ from fedling.shipped import FIRMWARE_CONFIGS
 UNIT = "fedling-agent.service"
 
 
+def home_under(root: Path) -> Home:
+    return Home(root / SERVICE_FOLDER.relative_to("/"))
+
+
 def install_service(home: Home, root: Path) -> Path:
     """The state moves to the service's folder. A copy left behind would be a clone."""
     systemd.check_installable(root)
-    target = Home(root / SERVICE_FOLDER.relative_to("/"))
+    target = home_under(root)
     membership = home.membership()
     data, code = Path(membership.data), [file for file, _ in owners_files(membership)]
     loader = [Path(split_function(membership.loader, "load")[0])] if membership.loader else []
