@@ -70,10 +70,15 @@ def check_job(job_file: JobFile, path: Path | None) -> Iterator[str | Table]:
     yield from _describe(data)
 
     noise = _noise_of(job, len(data.train))
-    if job.sample_privacy:
-        yield f"privacy   with so many samples, a device adds noise of {noise:.3g} clipping norms"
+    if privacy := job.sample_privacy:
+        adder = f"a device with {len(data.train):,} samples"
+        yield f"privacy   for {privacy}, {adder} adds noise of {noise:.3g} clipping norms a step"
+    elif privacy := job.device_privacy:
+        norms = noise_within([Bound(privacy)], 1 + job.rounds_after(1))
+        added = f"noise of {norms:.3g} clipping norms to the sum of a round's updates"
+        yield f"privacy   for {privacy}, the gateway adds {added}"
     steps, step_s, losses, delta = _trial(job, data, lineage.weights, noise)
-    pace = f"{steps} steps of {1000 * step_s:.1f} ms on one core here"
+    pace = f"{steps} step{'s' * (steps > 1)} of {1000 * step_s:.1f} ms on one core here"
     yield f"trial     {pace}; the loss went from {losses}"
     update, _ = encode(delta, plan.tensors, delta_limit_bytes(job, plan.tensors))
     first = lineage.route_from(b"")
