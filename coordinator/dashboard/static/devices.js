@@ -73,8 +73,10 @@ function drawDevices(view) {
   byId("shown").textContent = all.length ? `${first + 1}–${first + shown.length} of ${count(all.length)}` : "none";
   byId("previous").disabled = listing.page === 0;
   byId("next").disabled = listing.page === lastPage;
+  const columns = COLUMNS.filter(([title]) => title !== "Epsilon" || view.summary.privacy);
+  COLUMNS.forEach((column, index) => { byId("titles").children[index].hidden = !columns.includes(column); });
   byId("devices").replaceChildren(...shown.map((d) => element("tr", d.rank ? "held" : "",
-    ...COLUMNS.map(([, value, cell]) => element("td", "", ...(cell?.(d, view) ?? [String(value(d) ?? "–")]))))));
+    ...columns.map(([, value, cell]) => element("td", "", ...(cell?.(d, view) ?? [String(value(d) ?? "–")]))))));
   return drawTimeline(view, byId("window").value, shown.map((d) => d.name));
 }
 
