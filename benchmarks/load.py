@@ -52,6 +52,8 @@ from fleet_lab.simulation.fleet import SimulatedFleet
 
 RECORDING_DEVICES, RECORDED_ROUNDS = 10, 6
 PATIENCE_S = 180.0
+BUSY_SHARE = 0.05
+"""A program is killed once this much of the fleet awaits a receipt."""
 
 
 def record_updates(job: Path, data: Path, out: Path, settings: Sequence[str]) -> list[Update]:
@@ -106,7 +108,7 @@ class Load:
             print(f"peak memory           {max(peak, peak_mib(self._coordinator.pid)):.0f} MiB")
             for device in self._devices:
                 device.takes_tasks = False
-            await self._until(lambda: not any(device.is_uploading for device in self._devices))
+            await self._until(lambda: not self._uploading())
             for connection in connections:
                 connection.cancel()
 
@@ -124,8 +126,8 @@ class Load:
         print(f"coordinator's CPU     {1000 * cpu_s / applied:.2f} ms an update")
 
     async def _restart(self, name: str, program: Broker | Child) -> None:
-        await self._until(lambda: any(device.is_uploading for device in self._devices), 0.001)
-        in_flight = sum(device.is_uploading for device in self._devices)
+        await self._until(lambda: self._uploading() > len(self._devices) * BUSY_SHARE, 0.001)
+        in_flight = self._uploading()
         program.kill()
         await asyncio.sleep(0.5)  # What was already on its way says nothing of a recovery.
         program.start()
@@ -134,6 +136,9 @@ class Load:
         took_s = time.monotonic() - began_s
         print(f"{name + ' killed':21} {in_flight} uploads open; all back after {took_s:.1f} s")
         await self._next_version()
+
+    def _uploading(self) -> int:
+        return sum(device.is_uploading for device in self._devices)
 
     async def _next_version(self) -> int:
         before = version_of(self._job_file)

@@ -2,10 +2,11 @@
 
     python benchmarks/long_run.py [--rounds 5000] [--devices 3]
 
-A real coordinator and real agents run the digits job, with its test set and two steps a task, so
-that a round is nearly all runtime. Each line covers a tenth of the rounds. Time is the median of
-the job's own log of rounds; CPU time, resident memory and the size of the state folders are read
-from outside, the last two as the highest seen in that tenth. Of the agents, the worst counts.
+A real coordinator and real agents train a perceptron of 2,410 weights on the digits job's data,
+with its test set and two steps a task, so that a round is nearly all runtime. Each line covers a
+tenth of the rounds. Time is the median of the job's own log of rounds. CPU time is that of all
+processes, for one round. Resident memory and the size of the state folders are the highest seen
+from outside, and of the agents the worst counts.
 """
 
 import runpy
@@ -24,6 +25,13 @@ from fleet_lab.processes import ProcessFleet
 from fleet_lab.scenario import arrange
 
 PARTS, GLANCE_S = 10, 0.2
+
+MODEL = """\
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+"""
 
 
 def folder_bytes(folder: Path) -> int:
@@ -67,6 +75,7 @@ def main(rounds: int, devices: int, more: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as name:
         copy_template("digits", job := Path(name) / "job")
         runpy.run_path(str(job / "write_data.py"), run_name="__main__")
+        (job / "model.py").write_text(MODEL)
         given = job / "job.yaml", job / "train.npz", Path(name)
         with closing(ProcessFleet(arrange(*given, devices, settings=settings))) as fleet:
             fleet.wait_for_round(1)
