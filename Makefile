@@ -6,7 +6,7 @@ ARM_ROOT := build/arm64
 ANY_ARM_ROOT := $(wildcard $(ARM_ROOT)/.built)
 BENCH_DATA := $(or $(DATA),build/fashion-mnist)
 
-.PHONY: setup arm-root bench demo test test-long lint
+.PHONY: setup arm-root bench demo test test-slow test-long lint
 
 setup: .venv/.installed
 
@@ -25,8 +25,11 @@ $(ARM_ROOT)/.built: .venv/.installed tests/support/build_arm_root.sh
 demo: setup
 	$(BIN)/fedling-lab demo
 
-test: setup $(ANY_ARM_ROOT)
-	$(BIN)/pytest -n 3
+test: setup
+	$(BIN)/pytest -n 3 -m "not slow"
+
+test-slow: setup $(ANY_ARM_ROOT)
+	$(BIN)/pytest -n 3 -m slow
 
 test-long: setup $(ANY_ARM_ROOT)
 	$(BIN)/pytest -n 2 -rs tests/emulated --all-cores

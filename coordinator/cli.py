@@ -16,6 +16,7 @@ from fedling.command import (
     root_option,
     settings_option,
 )
+from fedling.shipped import template_names
 
 if TYPE_CHECKING:
     from coordinator.job_file import JobFile
@@ -44,7 +45,12 @@ def main() -> None:
 
 @main.command()
 @click.argument("folder", metavar="DIR", type=FOLDER)
-@click.option("--template", default="digits", show_default=True, help="The example to start from.")
+@click.option(
+    "--template",
+    default="digits",
+    show_default=True,
+    help=f"The example to start from: {', '.join(template_names())}.",
+)
 def init(folder: Path, template: str) -> None:
     """Start a job in DIR from an example."""
     from coordinator.templates import copy_template

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from fedling.config import suggestion
 from fedling.errors import FedlingError
-from fedling.shipped import MODELS
+from fedling.shipped import MODELS, template_names
 
 
 def copy_template(name: str, folder: Path) -> None:
-    known = sorted(job.parent.name for job in MODELS.glob("*/job.yaml"))
-    if name not in known:
+    if name not in (known := template_names()):
         raise FedlingError(f"unknown template '{name}'; {suggestion(name, known)}")
     files = [file for file in (MODELS / name).iterdir() if file.suffix in (".py", ".yaml", ".md")]
     if taken := [file.name for file in files if (folder / file.name).exists()]:

@@ -94,7 +94,7 @@ class _Reader:
         problem, _, at = str(error).partition(" - at `$")
         path = at.rstrip("`")
         problem = problem.replace("Object missing required field", "missing key")
-        problem = problem.replace("`object`", "keys").replace(" | null", "").replace("`", "'")
+        problem = problem.replace(" | null", "").replace("`object`", "keys").replace("`", "'")
         key = f"{path.lstrip('.')}: " if path else ""
         place = self._places.get(path, self._places[""])
         return ConfigError(f"{place}: {key}{problem[:1].lower()}{problem[1:]}")

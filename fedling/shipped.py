@@ -7,3 +7,7 @@ _ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.pa
 
 MODELS = _ROOT / "models"
 FIRMWARE_CONFIGS = _ROOT / "firmware_configs"
+
+
+def template_names() -> list[str]:
+    return sorted(job.parent.name for job in MODELS.glob("*/job.yaml"))

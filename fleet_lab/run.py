@@ -35,6 +35,7 @@ def run_to_end(scenario: Scenario, simulate: bool) -> None:
         (out / name).unlink(missing_ok=True)
     for number in ENDING_SIGNALS:
         signal.signal(number, _interrupt)
+    console.print("Starting the fleet, and compiling the model")
     fleet = start_fleet(scenario, simulate)
     try:
         with closing(fleet), Live(console=console, auto_refresh=False, transient=True) as live:

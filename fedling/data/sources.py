@@ -83,7 +83,12 @@ class Source:
         return settled(spec, (f"{self.root}/{name}" for name in self.names("images")))
 
     def reader(self, format: Format) -> Callable[[str, Reading], Iterator[Block]]:
-        root = self.root
+        root, kinds = (
+            self.root,
+            [k for k, names in FILE_NAMES.items() if names.search(self.path.name)],
+        )
+        if self.path.is_file() and kinds and format not in kinds:
+            raise DataError(f"{self.path} needs data.format: {kinds[0]}, and the job has {format}")
         if format == "arrays":
             return lambda name, reading: arrays.read_arrays(root / name, reading)
         if format == "table":
