@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from coordinator.records import FLEET_FILE, MEMBER_PREFIX
 from fedling.config import suggestion
 from fedling.errors import FedlingError
 from fedling.files import locked
@@ -19,7 +20,7 @@ from fedling.protocol.topics import COORDINATOR, Topics, check_device_name
 from fedling.store import Store, read_rows
 from fedling.transport.access import Access
 
-SECRET_KEY, DEVICE_PREFIX = "secret", "device/"
+SECRET_KEY = "secret"
 
 
 class _Member(Struct, frozen=True):
@@ -57,7 +58,7 @@ class Registry:
     """A change is done only once the spare copy has it too, so no fallback undoes a revocation."""
 
     def __init__(self, state: Path, entropy: Entropy = os.urandom) -> None:
-        self.path, self._entropy = state / "fleet.db", entropy
+        self.path, self._entropy = state / FLEET_FILE, entropy
         self._stamp: object = None
 
     def read(self) -> Fleet:
@@ -66,7 +67,7 @@ class Registry:
         if SECRET_KEY not in rows:
             self._change({})
             return self.read()
-        members = rows_under(rows, DEVICE_PREFIX)
+        members = rows_under(rows, MEMBER_PREFIX)
         return Fleet(rows[SECRET_KEY], {n: unpack(row, _Member).key for n, row in members.items()})
 
     def changed(self) -> bool:
@@ -77,7 +78,7 @@ class Registry:
         """A name that is enrolled already keeps its key."""
         with self._writing() as store:
             held = store.load()
-            keys = [DEVICE_PREFIX + check_device_name(name) for name in names]
+            keys = [MEMBER_PREFIX + check_device_name(name) for name in names]
             store.commit(
                 {k: pack(_Member(self._entropy(KEY_BYTES))) for k in keys if k not in held}
             )
@@ -88,14 +89,14 @@ class Registry:
         enrolled = self.read().keys
         if name not in enrolled:
             raise FedlingError(f"no device '{name}' is enrolled; {suggestion(name, enrolled)}")
-        self._change({DEVICE_PREFIX + name: None})
+        self._change({MEMBER_PREFIX + name: None})
 
     def adopt(self, other: "Registry", names: Collection[str]) -> None:
         """Becomes the other fleet, with only the named devices, so that their bundles work here."""
         rows = read_rows(other.path, "")
-        if missing := [name for name in names if DEVICE_PREFIX + name not in rows]:
+        if missing := [name for name in names if MEMBER_PREFIX + name not in rows]:
             raise FedlingError(f"{missing[0]} is not enrolled in this job: run `fedling enroll`")
-        self._change({key: rows[key] for key in (SECRET_KEY, *(DEVICE_PREFIX + n for n in names))})
+        self._change({key: rows[key] for key in (SECRET_KEY, *(MEMBER_PREFIX + n for n in names))})
 
     def _change(self, changes: Changes) -> None:
         with self._writing() as store:

@@ -88,6 +88,8 @@ class History:
             self._update(privacy=(privacy.level, privacy.delta))
         if not self.evaluating:
             self._effects.notes.append(f"round {number}")
+        if self.ended and devices:
+            self._effects.notes.append("that was the last round; devices now fetch the final model")
 
     def log_rollback(self, number: int, totals: list[Cost]) -> None:
         """A round without updates. The scores of the versions before no longer stand."""

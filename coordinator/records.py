@@ -8,6 +8,9 @@ from msgspec import Struct, field
 from fedling.machine import LOG_PREFIX
 from fedling.protocol.messages import Profile, Score, Spending, Usage
 
+FLEET_FILE, MEMBER_PREFIX = "fleet.db", "device/"
+"""The enrolled devices have a store of their own, in the state folder."""
+
 SETUP_KEY = "setup"
 PROGRESS_KEY = "progress"
 PULSE_KEY = "pulse"

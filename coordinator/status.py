@@ -9,9 +9,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from coordinator import fleet
 from coordinator.figures import DeviceSummary, Summary
 from coordinator.job_file import JobFile
+from coordinator.records import FLEET_FILE, MEMBER_PREFIX
 from coordinator.summary import HISTORY_PREFIXES, STATE_PREFIXES, summarize
 from fedling.data.spec import counted
 from fedling.files import is_locked
@@ -24,8 +24,7 @@ SHARES = "accuracy", "precision", "recall", "false_alarms"
 
 def read_summary(job_file: JobFile, history: bool) -> Summary:
     rows = read_rows(job_file.store, *STATE_PREFIXES, *HISTORY_PREFIXES * history)
-    members = read_rows(fleet.Registry(job_file.state).path, fleet.DEVICE_PREFIX)
-    enrolled = rows_under(members, fleet.DEVICE_PREFIX)
+    enrolled = rows_under(read_rows(job_file.state / FLEET_FILE, MEMBER_PREFIX), MEMBER_PREFIX)
     return summarize(rows, enrolled, is_locked(job_file.serving), job_file.job)
 
 

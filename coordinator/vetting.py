@@ -16,6 +16,7 @@ from fedling.data.blocks import DataError
 from fedling.data.dataset import Samples
 from fedling.plan.format import Array, Weights
 from fedling.plan.predictor import Predictor
+from fedling.scoring import log_chances
 
 MIN_TRUSTED, MAX_TRUSTED = 20, 1000
 LEAST_MIXTURE = 0.25
@@ -57,7 +58,7 @@ def _ranking(y: Array, before: Array, after: Array) -> Fit:
     """The share of pairs of samples that are put the right way round between their two classes.
     A pair counts by how often the updated model says both. What is left gives no evidence: classes
     without trusted samples, and most of an update that favours only one."""
-    shares = np.exp(after - np.logaddexp.reduce(after, 1, keepdims=True)).mean(0) ** 2
+    shares = np.exp(log_chances(after)).mean(0) ** 2
     shares /= shares.sum()
     each = shares[y] / np.bincount(y)[y]
     weights = np.outer(each, each) * (y[:, None] != y) / max(1 - shares @ shares, LEAST_MIXTURE)
