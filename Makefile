@@ -26,10 +26,10 @@ demo: setup
 	$(BIN)/fedling-lab demo
 
 test: setup
-	$(BIN)/pytest -n 3 -m "not slow"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
 test-slow: setup $(ANY_ARM_ROOT)
-	$(BIN)/pytest -n 3 -m slow
+	$(BIN)/pytest -n 3 --dist worksteal -m slow
 
 test-long: setup $(ANY_ARM_ROOT)
 	$(BIN)/pytest -n 2 -rs tests/emulated --all-cores

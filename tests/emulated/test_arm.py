@@ -14,6 +14,8 @@ from fedling.compiler.compile import compile_module
 from fedling.compiler.loading import load_module
 from fedling.plan.format import Recipe, Sample
 
+pytestmark = pytest.mark.slow
+
 CNN = """
     nn.Unflatten(1, (1, 4, 6)), nn.Conv2d(1, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(),
     nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2),

@@ -18,6 +18,8 @@ from fedling.compiler.export import export_model
 from fedling.compiler.int8_export import quantize_model
 from fedling.plan.format import Recipe, Sample
 
+pytestmark = pytest.mark.slow
+
 BATCH = 32
 ANY_SIGNS = list(itertools.product((1, -1), repeat=3))
 

@@ -2,12 +2,15 @@
 
 from contextlib import closing
 
+import pytest
 from support.jobs import use_broker
 from support.programs import wait_for
 
 from fedling.transport.access import Address
 from fleet_lab.fleet_file import Link
 from fleet_lab.proxy import Network, Proxy, free_port
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_cap_holds_through_kills_and_a_new_join(job, programs):

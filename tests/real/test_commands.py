@@ -47,6 +47,7 @@ def test_a_job_from_enrolment_to_export(job, programs, broker, request):
     assert "accuracy" in programs.run("fedling", "status", job)
 
 
+@pytest.mark.slow
 def test_a_job_is_stopped_extended_and_followed_by_another(job, programs):
     edit(job, "  test: test.npz\n", "")
     edit(job, "rounds: 6", "rounds: endless")

@@ -23,6 +23,8 @@ from fedling.data.sources import Source
 from fedling.plan.format import Recipe, Sample
 from fedling.privacy.ledger import Ledger
 
+pytestmark = pytest.mark.slow
+
 
 def train(programs, job, *join_options):
     """Runs the job on one device, and returns that device's summary and log."""

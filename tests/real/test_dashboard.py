@@ -56,6 +56,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_job_by_itself(job, job_file, programs, browser):
     programs.join(job, "a")
     with ExitStack() as held:
@@ -89,6 +90,7 @@ def test_the_page_follows_a_job_by_itself(job, job_file, programs, browser):
     wait_for(lambda: "Out of date" in browser.texts("#link")[0])
 
 
+@pytest.mark.slow
 def test_beyond_loopback_it_needs_the_token(job, job_file, programs, browser):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         setting = f"--set=dashboard.listen=127.0.0.1:{taken.getsockname()[1]}"
@@ -131,6 +133,7 @@ def test_a_lab_run_ends_with_a_report(job, programs, browser):
     assert "training" in {row["activity"] for row in read_csv(page.with_name("timeline.csv"))}
 
 
+@pytest.mark.slow
 def test_suspects_and_personal_scores_are_shown(job, programs, browser):
     options = "--simulate", "--mislabel=d1", "--set=training.personal_pull=0.1", "--out=out"
     trusted = "--set=data.trusted=test.npz"
@@ -176,6 +179,7 @@ def test_what_devices_write_stays_text(job, job_file, programs, browser):
     assert told == dict.fromkeys(NAMES, MARKUP)
 
 
+@pytest.mark.slow
 def test_a_thousand_devices(job_file, tmp_path, browser):
     write_records(job_file, [f"d{n}" for n in range(1000)], 1000, 10_000, per_round=5, first=1001)
     points = Viewer(job_file).view().points

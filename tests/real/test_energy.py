@@ -5,6 +5,8 @@ import time
 import pytest
 from support.programs import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_outside_meter_is_used_and_a_spent_budget_holds_through_a_restart(programs, job):
     programs.run("fedling", "enroll", job, "a", "--out", "a.bundle")

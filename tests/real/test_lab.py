@@ -10,6 +10,8 @@ from support.programs import onnx_accuracy, wait_for
 
 from fleet_lab.proxy import free_port
 
+pytestmark = pytest.mark.slow
+
 
 def lab(job, *more):
     return "fedling-lab", "run", job, "--data", job.with_name("train.npz"), "--out", "out", *more

@@ -12,6 +12,8 @@ from support.programs import need, wait_for
 
 from fedling.store import spare_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(start_fleet, job):

@@ -3,8 +3,11 @@
 import sys
 from pathlib import Path
 
+import pytest
 from support.jobs import use_broker
 from support.programs import need
+
+pytestmark = pytest.mark.slow
 
 LOAD = Path(__file__).parents[2] / "benchmarks/load.py"
 

@@ -4,10 +4,13 @@ import shutil
 import socket
 import sys
 
+import pytest
 from support.jobs import use_broker, write_job
 from support.programs import Mosquitto, listens, wait_for
 
 from fleet_lab.proxy import free_port
+
+pytestmark = pytest.mark.slow
 
 
 def failures(programs, name):
@@ -31,7 +34,16 @@ def test_the_doctor_has_its_own_message_for_each_fault(job, programs, mosquitto)
     wait_for(lambda: listens(port))
     assert "is not trusted" in failures(programs, "b")["broker"]
     healthy = programs.run("fedling-agent", "doctor", "--state", "a")
-    subjects = ["credentials", "board", "sensors", "disk", "data", "broker", "coordinator"]
+    subjects = [
+        "credentials",
+        "board",
+        "sensors",
+        "disk",
+        "data",
+        "privacy",
+        "broker",
+        "coordinator",
+    ]
     assert re.findall(r"^ok +(\w+)", healthy, re.MULTILINE) == subjects
     data.write_bytes(b"")
     assert list(failures(programs, "a")) == ["data"]

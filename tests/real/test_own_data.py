@@ -24,6 +24,7 @@ def from_template(programs, name):
     return job
 
 
+@pytest.mark.slow
 def test_own_photos(programs, tmp_path):
     job, photos = (
         from_template(programs, "cifar10"),
@@ -130,6 +131,7 @@ def load(folder):
 """
 
 
+@pytest.mark.slow
 def test_an_owners_loader_whose_errors_stay_on_the_device(programs, job, tmp_path):
     (folder := tmp_path / "raw").mkdir()
     x, y = points(200, seed=1).values()

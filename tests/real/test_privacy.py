@@ -18,6 +18,7 @@ def serve_until(programs, job, error):
     assert serve.wait(20) == 0
 
 
+@pytest.mark.slow
 def test_a_device_keeps_its_accounts_and_its_owners_limit(job, programs):
     programs.join(job, "a")
     join = "fedling-agent", "join", "a.bundle", "--data", job.with_name("train.npz"), "--state", "a"

@@ -100,6 +100,7 @@ def test_revoking_takes_effect_while_the_job_runs(job, programs):
         assert written["broker"]["password"] not in process.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_cloned_card_is_named_in_status(job, programs):
     edit(job, "rounds: 6", "rounds: endless")
     programs.join(job, "a")
@@ -115,6 +116,7 @@ def test_a_cloned_card_is_named_in_status(job, programs):
     wait_for(lambda: programs.status(job)["rounds"] > rounds + 5)
 
 
+@pytest.mark.slow
 def test_beyond_loopback_the_embedded_broker_has_tls_and_admits_only_the_enrolled(job, programs):
     port = free_port()
     use_broker(job, f"{{listen: '0.0.0.0:{port}', advertise: 127.0.0.1}}")
@@ -139,6 +141,7 @@ def test_beyond_loopback_the_embedded_broker_has_tls_and_admits_only_the_enrolle
             listen(wrong, topic)
 
 
+@pytest.mark.slow
 def test_the_written_mosquitto_configuration(job, programs):
     assert "ca: fleet" in programs.run("fedling", "mosquitto-config", job, "--out", "conf", code=1)
     port = free_port()
@@ -168,6 +171,7 @@ def test_the_written_mosquitto_configuration(job, programs):
 @pytest.mark.parametrize(
     "proof", ["certificate: '{name}.crt', key: '{name}.key'", "username: fl, password_file: pw"]
 )
+@pytest.mark.slow
 def test_an_outside_broker_with_its_own_authority(job, programs, mosquitto, proof):
     def issue(name, *more):
         key = (

@@ -16,6 +16,8 @@ from fedling.shipped import MODELS
 from fleet_lab.study.cells import read_cells
 from fleet_lab.study.run import run_study
 
+pytestmark = pytest.mark.slow
+
 STUDY = """\
 job: job.yaml
 data: train.npz

@@ -137,6 +137,7 @@ def test_without_them_the_majority_wins(fleet_of):
     assert fleet_of(5, mislabel=["d0", "d1", "d2", "d3"]).finish().metrics["accuracy"] < 0.1
 
 
+@pytest.mark.slow
 def test_a_device_whose_labels_are_mended_counts_again(fleet_of):
     fleet = fleet_of(3, TRUSTED, "rounds=endless", mislabel=["d0"])
     fleet.wait_until(suspects)
@@ -146,6 +147,7 @@ def test_a_device_whose_labels_are_mended_counts_again(fleet_of):
 
 
 @pytest.mark.parametrize("settings", [(), (TRUSTED,)], ids=str)
+@pytest.mark.slow
 def test_a_slow_late_device_with_a_rare_class_is_heard(fleet_of, tmp_path, settings):
     for index in range(5):
         data = points(600, seed=10 + index)
@@ -207,6 +209,7 @@ def test_rounds_that_change_nothing_are_still_scored(fleet_of):
 
 
 @pytest.mark.parametrize("kept_bytes", [10**9, 60_000])
+@pytest.mark.slow
 def test_a_rollback_is_exact_and_reaches_the_devices(fleet_of, tamper, monkeypatch, kept_bytes):
     monkeypatch.setattr(lineage, "KEPT_BYTES", kept_bytes)
     fleet = fleet_of(3, "rounds=endless", "defences=none", "training.personal_pull=1")

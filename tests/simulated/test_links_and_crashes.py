@@ -45,6 +45,7 @@ def test_a_round_closes_at_its_deadline_when_no_further_message_comes(simulate, 
     assert third.time_s - second.time_s < 3
 
 
+@pytest.mark.slow
 def test_the_coordinator_is_killed_at_each_of_its_writes(simulate):
     def run(write, moment):
         fleet = simulate("[{count: 2, steps_per_s: 10}]", "rounds=3", "schedule=sync", "quorum=2")
@@ -67,6 +68,7 @@ def test_the_coordinator_is_killed_at_each_of_its_writes(simulate):
         assert run(write, moment)[0] == undisturbed, (write, moment)
 
 
+@pytest.mark.slow
 def test_a_device_whose_version_was_discarded_catches_up(simulate, monkeypatch):
     monkeypatch.setattr(lineage, "KEPT_VERSIONS", 5)
     fleet = simulate("[{count: 3, steps_per_s: 10}]", "rounds=110")
@@ -215,6 +217,7 @@ def test_a_status_that_crosses_a_receipt_costs_no_time(simulate):
     assert fleet.finish().time_s < 30
 
 
+@pytest.mark.slow
 def test_a_slow_device_that_keeps_reconnecting_still_trains(simulate):
     link = "{up_kbit_s: 10, down_kbit_s: 10, outages: {up_s: 8, down_s: 1}}"
     fleet = simulate(

@@ -125,7 +125,8 @@ def run(parts, start_fleet, folder, monkeypatch):
     fleet = start_fleet(job, folder / "train", **options)
     summary, small = (summary := fleet.finish()), summary.devices["small"]
     assert (summary.state, summary.rounds) == ("finished", 6)
-    assert not any(d.last_error or d.updates_refused or d.suspect for d in summary.devices.values())
+    for device in summary.devices.values():
+        assert (device.last_error, device.updates_refused, device.suspect) == ("", 0, "")
     assert (small.updates_applied > 0, small.frozen_layers > 0) == (True, little)
     assert (small.epsilon is not None) == any("privacy" in part for part in parts)
     assert bool(small.personal) == any(part in PERSONAL for part in parts)
