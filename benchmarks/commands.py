@@ -39,7 +39,7 @@ broker: {{listen: "127.0.0.1:{port}"}}
 STUDY = (
     "job: job.yaml\ndata: train.npz\nset: [rounds=4]\ncases: [{{name: a, devices: {devices}}}]\n"
 )
-TLS_BROKER = "--set broker.url=mqtts://127.0.0.1:8883"
+TLS_BROKER = "--set broker.url=mqtts://127.0.0.1:8883 --set broker.ca=fleet"
 LAB = "job.yaml --state out/lab/state"
 
 

@@ -1,6 +1,6 @@
 """Compares the methods of private fine-tuning on SST-2, with all the data on one device.
 
-    python benchmarks/private_text.py TEXT [--jobs N] [--epochs N]
+    python benchmarks/private_text.py TEXT [--jobs N] [--epochs N] [--methods NAME ...]
 
 TEXT is a folder in which models/sst2/write_data.py has run. The top three layers and the head
 learn, by Adam on Poisson batches. For each method and budget, every one of the same four learning
@@ -107,8 +107,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     options = parser.parse_args()
-    cells, log = list(product(METHODS, EPSILONS)), options.folder / f"runs-{options.epochs}.jsonl"
+    cells, log = (
+        list(product(options.methods, EPSILONS)),
+        options.folder / f"runs-{options.epochs}.jsonl",
+    )
     lines = log.read_text().splitlines() if log.exists() else []
     done = {Run(*row[:4]): row[4:] for row in map(json.loads, lines)}
     train = partial(accuracies, options.folder, options.epochs)

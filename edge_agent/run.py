@@ -12,7 +12,13 @@ from edge_agent.engine import Engine
 from edge_agent.holdings import DOWNLOAD_PREFIX, ERRAND_KEY, PLAN_KEY
 from edge_agent.home import Home
 from edge_agent.machine import AgentMachine
-from edge_agent.memory import limit_memory, limit_mib, room_gauge
+from edge_agent.memory import (
+    keep_heap_compact,
+    limit_memory,
+    limit_mib,
+    return_free_memory,
+    room_gauge,
+)
 from edge_agent.meter import Meter, Reading
 from edge_agent.owners_loader import source_of
 from edge_agent.owners_model import owners_engine
@@ -25,7 +31,7 @@ from fedling.data.shelf import Shelf
 from fedling.errors import FormatError
 from fedling.files import locked
 from fedling.loop import Loop
-from fedling.machine import Saved
+from fedling.machine import Event, Saved, Work
 from fedling.plan.memory import model_need_mib, modelled_room_mib, need_mib
 from fedling.privacy.ledger import Ledger
 from fedling.protocol.messages import Profile
@@ -44,6 +50,8 @@ def run_agent(home: Home, pace: Pace) -> None:
     limit = limit_mib(membership.memory_mib, membership.board)
     engine = Engine(threads, owners_engine(membership, limit, threads))
     limit_memory(limit, threads)
+    if engine.torch is None:  # A plan's step has its own pool, where torch allocates as it goes.
+        keep_heap_compact()
     room_mib = room_gauge(limit)
     topics, started_s = Topics(bundle.fleet), pace.now_s()
     # This thread codes, saves and talks; the others train.
@@ -71,10 +79,14 @@ def run_agent(home: Home, pace: Pace) -> None:
         def build(saved: Saved) -> AgentMachine:
             return AgentMachine(bundle, profile, watch.guest.restraint, meter, os.urandom, saved)
 
+        def perform(work: Work) -> Event:
+            return_free_memory()  # Coding and a new version leave holes, which add to the peak.
+            return workshop.perform(work)
+
         public = Path(os.environ.get("RUNTIME_DIRECTORY", ""), SERVICE_COPY.name)
         is_service = public.parent.name == SERVICE_COPY.parent.name
         disk = PublishingDisk(store, home, public) if is_service else store
-        Loop(link, workshop.perform, stopping).run(build, disk, watch.news)
+        Loop(link, perform, stopping).run(build, disk, watch.news)
 
 
 def _shed_what_cannot_fit(store: Store, home: Home, fleet_key: bytes, room_mib: int) -> None:

@@ -11,6 +11,6 @@ fine_tune:
 training:
   batch_size: 512
   optimizer: adam
-  learning_rate: 0.003
+  learning_rate: 0.01
   local_steps: 11
 privacy: {epsilon: 3, delta: 1.0e-5}

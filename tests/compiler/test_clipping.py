@@ -229,7 +229,9 @@ def test_terms_that_cancel_do_not_hide_a_norm(mean):
         assert np.hypot.reduce(list(map(length_of, sums.values()))) <= CLIP
 
 
-def test_the_torch_engine_takes_the_same_step(method):
+@pytest.mark.parametrize("way", ["_in_turn", "_at_once"], ids=["as on a CPU", "as on a GPU"])
+def test_the_torch_engine_takes_the_same_step(method, way, monkeypatch):
+    monkeypatch.setattr(TorchTrainer, "_in_turn", getattr(TorchTrainer, way))
     module, plan, weights = method
     x, y = batch_for(plan, 11)
     carriers = carriers_of(plan, weights, np.random.default_rng(0))

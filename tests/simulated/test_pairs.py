@@ -92,7 +92,8 @@ def write_job(folder, parts):
     format = next((part for part in parts if part in FORMATS), "arrays")
     write_data(folder / "sample", format, task, seed=2)
     data = write_data(folder / "train", format, task, seed=1) | {"test": "sample"}
-    training = {"batch_size": 8, "local_steps": 10, "learning_rate": 0.1}
+    rate = 0.02 if task == "regression" else 0.1
+    training = {"batch_size": 8, "local_steps": 10, "learning_rate": rate}
     job = {"model": "model.py", "task": task, "rounds": 6, "data": data, "training": training}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
     (folder / "model.py").write_text(MODEL.format(task=task))
