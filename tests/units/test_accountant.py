@@ -149,3 +149,14 @@ def test_one_copy_of_the_ledger_will_do_and_none_stops_the_device(ledger, tmp_pa
     harm(tmp_path / LEDGER_FILES[1])
     with pytest.raises(PrivacyError, match="ledger is damaged or gone"):
         list(take_part(allowance, [2], 2))
+
+
+def test_moving_an_old_copy_of_a_ledger_refunds_nothing(ledger):
+    allowance = Allowance(ledger, b"a", Budget(3))
+    list(take_part(allowance, [1], 3))
+    old = ledger.accounts()
+    list(take_part(allowance, [2], 3))
+    before = allowance.spending()
+    ledger.adopt(old | {b"b": old[b"a"]})
+    after = allowance.spending()
+    assert before.epsilon == after.epsilon < after.total
