@@ -19,7 +19,6 @@ import asyncio
 import os
 import resource
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -29,8 +28,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import click
-import psutil
 from load_devices import LoadDevice
+from process_trees import own_cpu_s
 from reference_job import peak_mib
 
 from coordinator.access import access_for
@@ -38,15 +37,15 @@ from coordinator.fleet import Registry
 from coordinator.global_model import UPDATE_PREFIX
 from coordinator.job_file import JobFile
 from coordinator.mosquitto import write_mosquitto_config
-from coordinator.records import PROGRESS_KEY, Progress, numbered
+from coordinator.records import PROGRESS_KEY, numbered, progress_in
 from coordinator.status import read_summary
 from fedling.machine import Changes, rows_under
-from fedling.packing import pack, unpack
+from fedling.packing import unpack
 from fedling.protocol.messages import Update
 from fedling.shipped import MODELS
 from fedling.store import read_rows
 from fleet_lab.child import Child
-from fleet_lab.proxy import free_port
+from fleet_lab.proxy import free_port, listens
 from fleet_lab.scenario import arrange
 from fleet_lab.simulation.fleet import SimulatedFleet
 
@@ -81,8 +80,7 @@ class Broker:
         self._process = subprocess.Popen([program, "-c", self._config], stderr=subprocess.DEVNULL)
 
     def listens(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+        return listens(self._port)
 
     def kill(self) -> None:
         self._process.kill()
@@ -113,11 +111,11 @@ class Load:
                 connection.cancel()
 
     async def _measure_rate(self, seconds: float) -> None:
-        process = psutil.Process(self._coordinator.pid)
-        first, began_s, cpu_s = await self._next_version(), time.monotonic(), _cpu_s(process)
+        pid = self._coordinator.pid
+        first, began_s, cpu_s = await self._next_version(), time.monotonic(), own_cpu_s(pid)
         await asyncio.sleep(seconds)
         last = await self._next_version()
-        took_s, cpu_s = time.monotonic() - began_s, _cpu_s(process) - cpu_s
+        took_s, cpu_s = time.monotonic() - began_s, own_cpu_s(pid) - cpu_s
         history = (await asyncio.to_thread(read_summary, self._job_file, True)).history
         rounds = [entry for entry in history if first < entry.round <= last]
         applied = sum(bool(part.share) for entry in rounds for part in entry.devices.values())
@@ -154,12 +152,7 @@ class Load:
 
 
 def version_of(job_file: JobFile) -> int:
-    row = read_rows(job_file.store, PROGRESS_KEY).get(PROGRESS_KEY, pack({}))
-    return unpack(row, Progress).version
-
-
-def _cpu_s(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
+    return progress_in(read_rows(job_file.store, PROGRESS_KEY)).version
 
 
 def audit(job_file: JobFile, devices: list[LoadDevice]) -> None:

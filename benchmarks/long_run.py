@@ -19,6 +19,7 @@ from pathlib import Path
 import click
 import numpy as np
 import psutil
+from process_trees import own_cpu_s
 
 from coordinator.templates import copy_template
 from fleet_lab.processes import ProcessFleet
@@ -51,7 +52,7 @@ def sizes_mib(fleet: ProcessFleet) -> list[float]:
 
 
 def cpu_s(fleet: ProcessFleet) -> float:
-    return sum(sum(psutil.Process(child.pid).cpu_times()[:2]) for child in fleet.children.values())
+    return sum(own_cpu_s(child.pid) for child in fleet.children.values())
 
 
 def watch_until(fleet: ProcessFleet, last: int) -> str:

@@ -109,10 +109,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     options = parser.parse_args()
-    cells, log = (
-        list(product(options.methods, EPSILONS)),
-        options.folder / f"runs-{options.epochs}.jsonl",
-    )
+    cells = list(product(options.methods, EPSILONS))
+    log = options.folder / f"runs-{options.epochs}.jsonl"
     lines = log.read_text().splitlines() if log.exists() else []
     done = {Run(*row[:4]): row[4:] for row in map(json.loads, lines)}
     train = partial(accuracies, options.folder, options.epochs)

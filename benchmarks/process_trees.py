@@ -38,6 +38,11 @@ class Meter:
             self.peaks[root] = Usage(*map(max, peak, total))
 
 
+def own_cpu_s(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
+
+
 def _usage(pid: int) -> Usage:
     try:
         times, status = psutil.Process(pid).cpu_times(), Path(f"/proc/{pid}/status").read_text()

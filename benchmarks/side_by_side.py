@@ -17,7 +17,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -39,7 +38,7 @@ from fedling.shipped import MODELS
 from fedling.transport.access import Address
 from fleet_lab.fleet_file import Link
 from fleet_lab.processes import ProcessFleet
-from fleet_lab.proxy import Network, Proxy, free_port
+from fleet_lab.proxy import Network, Proxy, free_port, listens
 from fleet_lab.scenario import Scenario, arrange
 
 HERE = Path(__file__).resolve().parent
@@ -191,7 +190,7 @@ def run_flower(scenario: Scenario, programs: Path) -> Result:
     with closing(Network()) as network, Peer(scenario, programs, "flower") as peer:
         port, plain = free_port(), ("--insecure", "--host", LOOPBACK, "--port")
         roots = [peer.start("superlink", "flower-superlink", *plain, port)]
-        peer.wait_until(lambda: is_listening(port), Meter([]))
+        peer.wait_until(lambda: listens(port), Meter([]))
         proxies = [Proxy(network, Link()) for _ in peer.shards]
         for index, (proxy, shard) in enumerate(zip(proxies, peer.shards, strict=True)):
             front = proxy.front(Address(LOOPBACK, port, False))
@@ -202,11 +201,6 @@ def run_flower(scenario: Scenario, programs: Path) -> Result:
         config = " ".join(f"{key}={json.dumps(value)}" for key, value in peer.config.items())
         peer.start("run", "flwr", "run", peer.app, "bench", "--stream", "--run-config", config)
         return peer.finish(roots, proxies)
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def run_bare_loop(scenario: Scenario, programs: Path) -> Result:

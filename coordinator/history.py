@@ -18,10 +18,11 @@ from coordinator.records import (
     Progress,
     RoundRecord,
     numbered,
+    progress_in,
 )
 from fedling.machine import Effects, Event, Saved, Work
 from fedling.metrics import metrics_of
-from fedling.packing import pack, unpack
+from fedling.packing import pack
 from fedling.plan.format import Plan, Weights
 from fedling.protocol.messages import Score
 
@@ -43,7 +44,7 @@ class Evaluated(Event):
 class History:
     def __init__(self, job: Job, saved: Saved, effects: Effects) -> None:
         self._job, self._effects = job, effects
-        self._progress = unpack(saved.get(PROGRESS_KEY, pack({})), Progress)
+        self._progress = progress_in(saved)
         self._origin_s: float | None = None
         self._asked = False
 

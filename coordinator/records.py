@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from fedling.machine import LOG_PREFIX
+from fedling.machine import LOG_PREFIX, Saved
+from fedling.packing import pack, unpack
 from fedling.protocol.messages import Profile, Score, Spending, Usage
 
 FLEET_FILE, MEMBER_PREFIX = "fleet.db", "device/"
@@ -208,3 +209,8 @@ class Pulse(Struct, frozen=True):
     reason: str = ""
     devices: dict[str, str] = {}
     messages_refused: int = 0
+
+
+def progress_in(rows: Saved) -> Progress:
+    """A job that has saved none is at its start."""
+    return unpack(rows.get(PROGRESS_KEY, pack({})), Progress)

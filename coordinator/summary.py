@@ -27,7 +27,7 @@ TIMELINE_PREFIXES = records.TIMELINE_PREFIX, records.DOING_KEY, records.PROGRESS
 
 
 def summarize(rows: Saved, enrolled: Iterable[str], serving: bool, job: Job) -> Summary:
-    progress = unpack(rows.get(records.PROGRESS_KEY, pack({})), Progress)
+    progress = records.progress_in(rows)
     pulse = unpack(rows.get(records.PULSE_KEY, pack({})), Pulse)
     state, reason = str(pulse.state), pulse.reason
     ended = job.ends_at(progress.version, progress.stale_rounds)
@@ -90,7 +90,7 @@ def read_timeline(rows: Saved) -> list[Span]:
     """From the rows under `TIMELINE_PREFIXES`. Between its spans, a device was waiting for work."""
     doing = unpack(rows.get(records.DOING_KEY, pack({})), Doing)
     pages = (unpack(row, list[Span]) for row in rows_under(rows, records.TIMELINE_PREFIX).values())
-    now_s = max(doing.now_s, unpack(rows.get(records.PROGRESS_KEY, pack({})), Progress).time_s)
+    now_s = max(doing.now_s, records.progress_in(rows).time_s)
     unended = (Span(name, kind, since_s, now_s) for name, (kind, since_s) in doing.open.items())
     return [
         span

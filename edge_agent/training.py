@@ -41,14 +41,11 @@ class Slice:
         work, done = self.work, self.work.progress
         tally, own = done.tally, work.own.under(work.plan)
         if done.task.scored and not tally.has_begun:
-            means = work.calibration.choice.threads, self.room_mib, self.pace
-            found = Assessor(self.lessons.data, *means).assess(
-                work.published, own, done.task.round - 1
-            )
-            tally, own = (
-                replace(tally, score=found.score, personal=found.personal),
-                found.own or own,
-            )
+            threads = work.calibration.choice.threads
+            assessor = Assessor(self.lessons.data, threads, self.room_mib, self.pace)
+            found = assessor.assess(work.published, own, done.task.round - 1)
+            tally = replace(tally, score=found.score, personal=found.personal)
+            own = found.own or own
         pull = work.plan.remedies.personal_pull
         if pull is not None and tally.personal_steps < done.task.steps:
             return self._personal(tally, own, pull)

@@ -83,10 +83,8 @@ class Source:
         return settled(spec, (f"{self.root}/{name}" for name in self.names("images")))
 
     def reader(self, format: Format) -> Callable[[str, Reading], Iterator[Block]]:
-        root, kinds = (
-            self.root,
-            [k for k, names in FILE_NAMES.items() if names.search(self.path.name)],
-        )
+        root = self.root
+        kinds = [kind for kind, names in FILE_NAMES.items() if names.search(self.path.name)]
         if self.path.is_file() and kinds and format not in kinds:
             raise DataError(f"{self.path} needs data.format: {kinds[0]}, and the job has {format}")
         if format == "arrays":

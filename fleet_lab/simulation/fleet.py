@@ -13,7 +13,7 @@ from coordinator.figures import Summary
 from coordinator.fleet import Fleet as Members
 from coordinator.fleet import Registry
 from coordinator.machine import CoordinatorMachine
-from coordinator.records import MODELLED_KEY, PROGRESS_KEY, Progress
+from coordinator.records import MODELLED_KEY, progress_in
 from coordinator.summary import STATE_PREFIXES, summarize
 from edge_agent.discretion import Discretion
 from edge_agent.engine import Engine
@@ -27,7 +27,6 @@ from fedling.data.shelf import Shelf
 from fedling.data.sources import Source
 from fedling.errors import FedlingError
 from fedling.machine import Datagram, Event, Saved, Work
-from fedling.packing import pack, unpack
 from fedling.plan.memory import modelled_room_mib
 from fedling.privacy.ledger import Ledger
 from fedling.protocol.messages import Profile
@@ -157,8 +156,7 @@ class SimulatedFleet(Fleet):
         self.clock.run_until(self.now_s + seconds)
 
     def _rounds_done(self) -> int:
-        rows = self.nodes[COORDINATOR].disk.rows
-        return unpack(rows.get(PROGRESS_KEY, pack({})), Progress).version
+        return progress_in(self.nodes[COORDINATOR].disk.rows).version
 
     def _await_news(self) -> None:
         rounds = self._rounds_done()

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 from support.jobs import use_broker, write_job
-from support.programs import Mosquitto, listens, wait_for
+from support.programs import Mosquitto, wait_for
 
-from fleet_lab.proxy import free_port
+from fleet_lab.proxy import free_port, listens
 
 pytestmark = pytest.mark.slow
 

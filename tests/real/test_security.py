@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 from support.jobs import edit, use_broker
-from support.programs import listens, need, wait_for
+from support.programs import need, wait_for
 
 from edge_agent.home import Home
 from fedling.protocol.topics import Topics
 from fedling.transport.access import Access, Address
 from fedling.transport.client import Traffic
 from fedling.transport.connection import Connection, LinkError
-from fleet_lab.proxy import free_port
+from fleet_lab.proxy import free_port, listens
 
 
 def bundle_of(programs, name):

@@ -4,7 +4,6 @@ import getpass
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 from fedling.plan import runtime
-from fleet_lab.proxy import free_port
+from fleet_lab.proxy import free_port, listens
 
 SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
 
@@ -32,11 +31,6 @@ def wait_for(condition, timeout_s=90):
         assert time.monotonic() < give_up_s, "waited in vain"
         time.sleep(0.1)
     return result
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def onnx_accuracy(model, test_file):
